@@ -1,0 +1,30 @@
+"""Visual reasoning for Keras 3. Importing this loads no backend: names load on first use."""
+
+from typing import TYPE_CHECKING
+
+from relvit_keras._lazy import lazy_exports
+from relvit_keras.errors import InputError
+
+if TYPE_CHECKING:
+    from relvit_keras import backbones, data, layers, losses, metrics, models, training
+    from relvit_keras.saving import load_model
+    from relvit_keras.training.run import load_run
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "backbones",
+    "data",
+    "layers",
+    "load_model",
+    "load_run",
+    "losses",
+    "metrics",
+    "models",
+    "training",
+]
+_PACKAGES = ("backbones", "data", "layers", "losses", "metrics", "models", "training")
+__getattr__ = lazy_exports(
+    __name__,
+    {name: name for name in _PACKAGES} | {"load_model": "saving", "load_run": "training.run"},
+)

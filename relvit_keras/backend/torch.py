@@ -1,0 +1,57 @@
+"""The PyTorch backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+from keras import ops
+
+from relvit_keras._typing import Tensor
+from relvit_keras.backend.stateful import StatefulSteps
+
+
+class Steps(StatefulSteps):
+    """Keras refuses `steps_per_execution` on PyTorch. Looping keeps recipes portable."""
+
+    def make_train_function(self, force: bool = False) -> None:
+        self._make_looped("train_function", super().make_train_function, force, _last)
+
+    def make_test_function(self, force: bool = False) -> None:
+        self._make_looped("test_function", super().make_test_function, force, _last)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        self._make_looped("predict_function", super().make_predict_function, force, _joined)
+
+    def _make_looped(
+        self, name: str, make: Callable[[bool], Any], force: bool, merge: Callable[[list[Any]], Any]
+    ) -> None:
+        if getattr(self, name) is not None and not force:
+            return
+        steps: int = self.steps_per_execution
+        self.steps_per_execution: int = 1
+        make(force)
+        self.steps_per_execution = steps
+        step = getattr(self, name)
+        if steps > 1:
+            setattr(self, name, lambda batches: merge([step([batch]) for batch in batches]))
+
+
+def _last(results: list[Any]) -> Any:
+    return results[-1]
+
+
+def _joined(results: list[Any]) -> Any:
+    return keras.tree.map_structure(lambda *parts: ops.concatenate(parts), *results)
+
+
+def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
+    if isinstance(variable.value, torch.nn.Parameter):
+        with torch.no_grad():
+            variable.value.index_copy_(0, indices.long(), rows)
+    else:  # In a stateless scope the value is the caller's tensor.
+        variable.assign(variable.value.index_copy(0, indices.long(), rows))
+
+
+def compiling_for_cpu() -> bool:
+    return False

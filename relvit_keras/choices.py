@@ -1,0 +1,44 @@
+"""The names that settings choose among. Importing this loads no backend."""
+
+from collections.abc import Collection, Sequence
+
+from relvit_keras.errors import InputError, require_choice
+
+# Each mode's losses, as (source of the target, scope). A "concept" target comes from the
+# dictionary, and a "view" target from the teacher on the image's other view.
+_ESVIT = (("view", "global"), ("view", "local"))
+_RELVIT = (("concept", "global"), ("concept", "local"))
+MODES: dict[str, tuple[tuple[str, str], ...]] = {
+    "none": (),
+    "dino": _ESVIT[:1],
+    "esvit": _ESVIT,
+    "relvit": _RELVIT,
+    "relvit+esvit": _RELVIT + _ESVIT,
+}
+QUEUE_SIZE = 10
+POS_WEIGHT = 10.0
+MODELS = ("classifier",)
+HEADS = ("flat", "factored")
+POOLINGS = ("max", "mean", "class", "class+mean")
+AUGMENTATIONS = ("crop", "jitter", "hue", "grey", "blur", "flip")
+FRAMINGS = ("crop", "squash")
+DTYPES = ("float32", "mixed_bfloat16", "mixed_float16")
+JIT = {"on": True, "off": False, "auto": "auto"}
+
+
+def choose_head(labels: Sequence[str], head: str | None) -> str:
+    """`head` if it suits the labels; by default factored if all are `verb:object`, else flat."""
+    not_pairs = [label for label in labels if label.count(":") != 1 or not all(label.split(":"))]
+    if head is None:
+        return "flat" if not_pairs else "factored"
+    require_choice("head", head, HEADS)
+    if head == "factored" and not_pairs:
+        raise InputError(
+            f"the factored head needs every label as verb:object, and {not_pairs[0]!r} is not"
+        )
+    return head
+
+
+def require_known_augmentations(names: Collection[str]) -> None:
+    for name in names:
+        require_choice("an augmentation to skip", name, AUGMENTATIONS)

@@ -1,0 +1,37 @@
+"""The error for what a user can mend."""
+
+from collections.abc import Sequence
+
+_PROBLEMS_SHOWN = 20
+
+
+class InputError(ValueError):
+    """A file, folder or setting can't be used. `problems` holds one message for each cause."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        lines = list(self.problems[:_PROBLEMS_SHOWN])
+        if len(self.problems) > _PROBLEMS_SHOWN:
+            lines.append(f"... and {len(self.problems) - _PROBLEMS_SHOWN} more")
+        return "\n".join(lines)
+
+
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse any value that is given and is not a finite number above 0."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{name} must be above 0; got {value}")
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest

@@ -1,0 +1,59 @@
+"""From pooled features to one logit for each label."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Shape, Tensor
+from relvit_keras.choices import POS_WEIGHT
+
+
+class InteractionHead(keras.layers.Layer):
+    """LayerNorm and Dense: an output for each label or, `factored`, for each verb and object.
+
+    Factored, `verb:object` has the probability `sigmoid(v) * sigmoid(o)`, whose logit is
+    `v + o - log(1 + exp(v) + exp(o))`.
+    """
+
+    def __init__(self, labels: Sequence[str], factored: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.factored = factored
+        units = len(labels)
+        # Start near the best guess that ignores the image, given one label an image and the
+        # default loss, so that a short run spends no updates on finding it.
+        prior = POS_WEIGHT / (POS_WEIGHT + len(labels))
+        if factored:
+            verbs, objects = zip(*(label.split(":") for label in labels), strict=True)
+            self.verb_units = _number(verbs, start=0)
+            self.object_units = _number(objects, start=len(set(verbs)))
+            units = len(set(verbs)) + len(set(objects))
+            prior = math.sqrt(prior)
+        self.norm = keras.layers.LayerNormalization(epsilon=1e-5, dtype="float32", name="norm")
+        self.dense = keras.layers.Dense(
+            units,
+            kernel_initializer=keras.initializers.TruncatedNormal(stddev=0.01),
+            bias_initializer=keras.initializers.Constant(math.log(prior / (1 - prior))),
+            dtype="float32",
+            name="dense",
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        self.norm.build(input_shape)
+        self.dense.build(input_shape)
+
+    def call(self, features: Tensor) -> Tensor:
+        logits = self.dense(self.norm(features))
+        if not self.factored:
+            return logits
+        verb = ops.take(logits, ops.array(list(self.verb_units), "int32"), axis=-1)
+        thing = ops.take(logits, ops.array(list(self.object_units), "int32"), axis=-1)
+        terms = ops.stack([ops.zeros_like(verb), verb, thing], axis=-1)
+        return verb + thing - ops.logsumexp(terms, axis=-1)
+
+
+def _number(names: Sequence[str], start: int) -> tuple[int, ...]:
+    unit = {name: index for index, name in enumerate(sorted(set(names)), start)}
+    return tuple(unit[name] for name in names)

@@ -1,0 +1,73 @@
+"""The moving-average teacher."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Tensor
+
+
+class Teacher(keras.layers.Layer):
+    """A moving average of a student's weights.
+
+    The teacher is weights alone. Its forward pass is the student's own code, run inside
+    `standing_in_for`. So the student need not be cloneable, frozen weights are shared rather
+    than copied, and there is no layer for `trainable = True` to unfreeze.
+
+    `positions[i]` is the place, among the student's weights, of the one that `weights[i]` follows.
+    """
+
+    def __init__(self, momentum: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.momentum = momentum
+        self.positions: tuple[int, ...] = ()
+        self.built = True  # With no `build`, which would forbid following more weights later.
+
+    def follow(self, student: Sequence[keras.Variable], positions: Iterable[int]) -> None:
+        """Start to average the student's weights at `positions`, from their present values."""
+        for position in positions:
+            if position not in self.positions:
+                weight = student[position]
+                self.add_weight(
+                    shape=tuple(weight.shape),
+                    dtype=weight.dtype,
+                    initializer=_CopyOf(weight),
+                    trainable=False,
+                    autocast=False,
+                    name=f"{weight.name}_{position}",
+                )
+                self.positions += (position,)
+
+    def standing_in_for(
+        self, student: Sequence[keras.Variable], other_state: Iterable[keras.Variable]
+    ) -> keras.StatelessScope:
+        """A scope in which the student computes with the teacher's weights, and can change nothing.
+
+        A scope hides the one around it, which on JAX holds the step's values. So it must be told
+        of every variable that will be read: `other_state` has those that are not weights.
+        """
+        mapping = [(variable, variable) for variable in (*student, *other_state)]
+        return keras.StatelessScope(mapping + self.pairs(student))
+
+    def move_toward(self, student: Sequence[keras.Variable], updated: Tensor) -> None:
+        """`teacher = momentum * teacher + (1 - momentum) * student`, if `updated`."""
+        rate = ops.cast(updated, "float32") * (1 - self.momentum)
+        for weight, average in self.pairs(student):
+            gap = ops.stop_gradient(ops.subtract(weight, average))
+            average.assign_add(ops.cast(rate, average.dtype) * gap)
+
+    def pairs(self, student: Sequence[keras.Variable]) -> list[tuple[keras.Variable, ...]]:
+        """Each followed weight of the student, with its average."""
+        return [(student[i], mean) for i, mean in zip(self.positions, self.weights, strict=True)]
+
+
+class _CopyOf(keras.initializers.Initializer):
+    """Reads its source late: during a symbolic build, the source has no value yet."""
+
+    def __init__(self, source: keras.Variable) -> None:
+        self.source = source
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Tensor:
+        return ops.copy(ops.stop_gradient(self.source.value))

@@ -1,0 +1,19 @@
+"""Mean average precision, as a percentage: exact, and streaming for `compile`."""
+
+from typing import TYPE_CHECKING
+
+from relvit_keras._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from relvit_keras.metrics.exact import average_precision, mean_average_precision
+    from relvit_keras.metrics.streaming import MeanAveragePrecision
+
+__all__ = ["MeanAveragePrecision", "average_precision", "mean_average_precision"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "MeanAveragePrecision": "streaming",
+        "average_precision": "exact",
+        "mean_average_precision": "exact",
+    },
+)

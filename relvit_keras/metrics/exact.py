@@ -1,0 +1,42 @@
+"""Average precision under the `sklearn` protocol: the step-wise area under precision and recall."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.metrics import average_precision_score
+
+
+def average_precision(targets: ArrayLike, scores: ArrayLike) -> NDArray[np.float64]:
+    """Each class's AP in percent, from two (rows, classes) arrays. NaN where it has no positive."""
+    targets, scores = np.asarray(targets, bool), np.asarray(scores)
+    if targets.ndim != 2 or targets.shape != scores.shape:
+        raise ValueError(f"need two (rows, classes) arrays; got {targets.shape} and {scores.shape}")
+    return np.array(
+        [
+            100 * average_precision_score(truth, score) if truth.any() else np.nan
+            for truth, score in zip(targets.T, scores.T, strict=True)
+        ]
+    )
+
+
+def mean_average_precision(targets: ArrayLike, scores: ArrayLike) -> float:
+    """The mean of `average_precision` over the classes that have a positive."""
+    return float(np.nanmean(average_precision(targets, scores)))
+
+
+def summarize(
+    targets: NDArray[np.bool_], scores: NDArray[Any], labels: Sequence[str]
+) -> dict[str, Any]:
+    """One split's scores. `chance` is the mAP of scores that ignore the image."""
+    scored = targets.any(axis=0)
+    precisions = average_precision(targets, scores)
+    return {
+        "map": float(precisions[scored].mean()) if scored.any() else None,
+        "protocol": "sklearn",
+        "chance": float(100 * targets[:, scored].mean()) if scored.any() else None,
+        "rows": len(targets),
+        "per_class": {labels[i]: float(precisions[i]) for i in np.flatnonzero(scored)},
+        "no_positives": [labels[i] for i in np.flatnonzero(~scored)],
+    }

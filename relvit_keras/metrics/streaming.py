@@ -1,0 +1,59 @@
+"""mAP as a Keras metric."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Tensor
+
+_BINS = 2048
+_SPAN = 5.0  # The bins are even in asinh(logit), out to this: logits of +-74.
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class MeanAveragePrecision(keras.metrics.Metric):
+    """mAP in percent, from logits, for `compile(metrics=...)`.
+
+    It counts positives and negatives in bins, so its state has a fixed size and compiles under
+    XLA. Logits in one bin (0.005 wide at 0, 0.025 at 5) tie, so it can differ slightly from
+    `mean_average_precision`. A class with no positive is left out of the mean.
+
+    Args:
+        num_classes: The model's outputs.
+    """
+
+    def __init__(self, num_classes: int, name: str = "map", dtype: str = "float32") -> None:
+        super().__init__(name=name, dtype=dtype)
+        self._direction = "up"  # Tells `EarlyStopping` and `ModelCheckpoint` that more is better.
+        self.num_classes = num_classes
+        self.counts = self.add_variable((num_classes * _BINS, 2), "zeros", name="counts")
+
+    def update_state(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> None:
+        logits = ops.stop_gradient(ops.cast(y_pred, "float32"))
+        rank = (1 - ops.arcsinh(logits) / _SPAN) / 2 * _BINS  # The best scores come first.
+        bins = ops.clip(ops.cast(ops.clip(rank, 0, _BINS), "int32"), 0, _BINS - 1)
+        bins += ops.arange(self.num_classes, dtype="int32") * _BINS
+
+        positive = ops.cast(y_true, self.dtype)
+        added = ops.stack([positive, ops.ones_like(positive)], axis=-1)
+        if sample_weight is not None:
+            added *= ops.reshape(ops.cast(sample_weight, self.dtype), (-1, 1, 1))
+        self.counts.assign_add(
+            ops.segment_sum(
+                ops.reshape(added, (-1, 2)), ops.reshape(bins, (-1,)), self.num_classes * _BINS
+            )
+        )
+
+    def result(self) -> Tensor:
+        counts = ops.reshape(self.counts, (self.num_classes, _BINS, 2))
+        found, seen = ops.unstack(ops.cumsum(counts, axis=1), axis=-1)
+        area = ops.sum(counts[..., 0] * ops.divide_no_nan(found, seen), axis=1)
+        positives = found[:, -1]
+        scored = ops.sum(ops.cast(positives > 0, self.dtype))
+        return 100 * ops.divide_no_nan(ops.sum(ops.divide_no_nan(area, positives)), scored)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"num_classes": self.num_classes}
