@@ -1,0 +1,152 @@
+"""A backbone from its name."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from relvit_keras.backbones import pvt_weights, sources
+from relvit_keras.backbones.adapter import Backbone
+from relvit_keras.backbones.pvt import PVTv2
+from relvit_keras.errors import InputError, require_positive
+from relvit_keras.jsonfile import read_json
+from relvit_keras.saving import load_model
+
+_PVT_FILES = (".pth", ".safetensors")
+
+
+def from_preset(
+    name: str | os.PathLike[str],
+    image_size: int = 224,
+    trainable_blocks: int | None = None,
+    *,
+    load_weights: bool = True,
+    dtype: Any = None,
+) -> Backbone:
+    """Build a backbone that takes pixels from 0 to 255 and returns patch tokens, (B, N, C).
+
+    Args:
+        name: One of
+            - `"hf://ORG/MODEL"` or a local folder, with a PVTv2, ViT, DINOv2 or Swin in the
+              `transformers` format or a ResNet in timm's; or a KerasHub preset of the last four;
+            - `"pvt_v2_b0"` to `"pvt_v2_b5"`, short for `"hf://OpenGVLab/pvt_v2_b0"` and so on;
+            - one of the PVTv2 authors' `.pth` files, which needs PyTorch to read;
+            - a `.keras` file of any feature extractor that takes pixels from 0 to 255;
+            - `"tiny"`, a small untrained PVTv2.
+        image_size: The side of the square images. PVTv2 and ResNet take other sizes too.
+        trainable_blocks: Train only this many of the last blocks; 0 freezes all. With None, or
+            more than there are, everything trains.
+        load_weights: False leaves the weights random.
+        dtype: A Keras dtype policy; by default the global one.
+
+    Example:
+
+    >>> backbone = from_preset("tiny", image_size=64)
+    >>> tuple(backbone(ops.zeros((1, 64, 64, 3))).shape)
+    (1, 16, 64)
+    """
+    name = os.fspath(name)
+    require_positive(image_size=image_size)
+    if trainable_blocks is not None and trainable_blocks < 0:
+        raise InputError(f"trainable_blocks must be 0 or more; got {trainable_blocks}")
+    backbone = _load(name, image_size, load_weights, dtype)
+    if trainable_blocks == 0:
+        backbone.trainable = False
+    elif trainable_blocks is not None:
+        if name.endswith(".keras"):
+            raise InputError(
+                f"{name}: its blocks are unknown. Freeze layers before saving it, and leave "
+                "trainable_blocks out"
+            )
+        _train_only(backbone.extractor, trainable_blocks)
+    return backbone
+
+
+def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbone:
+    if name in sources.PVT_SIZES:
+        if name == "tiny" or not load_weights:
+            return _pvt(sources.PVT_SIZES[name], sources.IMAGENET, image_size, dtype)
+        name = f"hf://OpenGVLab/{name}"
+
+    path = sources.local_copy(name, load_weights)
+    if path.is_file() and path.suffix == ".keras":
+        # This mean and std undo the division by 255.
+        return Backbone(load_model(path, compile=False), std=(1 / 255,) * 3, image_size=image_size)
+    if path.is_file() and path.suffix in _PVT_FILES:
+        weights = pvt_weights.read_weights(path)
+        sizes = sources.PVT_SIZES["pvt_v2_b2"] | pvt_weights.architecture_of(weights, path)
+        backbone = _pvt(sizes, sources.IMAGENET, image_size, dtype)
+        if load_weights:
+            pvt_weights.load_weights(backbone.extractor, weights, path)
+        return backbone
+    if path.is_dir():
+        config = read_json(path / "config.json")
+        if config.get("model_type") == "pvt_v2":
+            return _transformers_pvt(path, config, image_size, load_weights, dtype)
+
+    from relvit_keras.backbones import hub  # Late: PVTv2 needs no KerasHub.
+
+    if not path.is_dir() and not hub.is_preset_name(name):
+        raise InputError(
+            f"{name}: no such backbone. Give hf://ORG/MODEL, a folder, a .keras or .pth file, a "
+            f"KerasHub preset, or one of {', '.join(sources.PVT_SIZES)}"
+        )
+    return hub.load(name, path if path.is_dir() else None, image_size, load_weights, dtype)
+
+
+def _pvt(
+    sizes: dict[str, Any], normalization: Sequence[Any], image_size: int, dtype: Any
+) -> Backbone:
+    if image_size < 32:
+        raise InputError(f"PVTv2 needs an image size of at least 32; got {image_size}")
+    mean, std = normalization
+    return Backbone(PVTv2(**sizes, dtype=dtype, name="pvt_v2"), mean, std, image_size=image_size)
+
+
+def _transformers_pvt(
+    folder: Path, config: dict[str, Any], image_size: int, load_weights: bool, dtype: Any
+) -> Backbone:
+    stages = len(config["depths"])
+    usual = {
+        "linear_attention": False,
+        "hidden_act": "gelu",
+        "strides": [4] + [2] * (stages - 1),
+        "patch_sizes": [7] + [3] * (stages - 1),
+    }
+    for key, value in usual.items():
+        if config.get(key, value) != value:
+            raise InputError(f"{folder / 'config.json'}: only {key} = {value} is supported")
+    sizes = {
+        "widths": config["hidden_sizes"],
+        "depths": config["depths"],
+        "heads": config["num_attention_heads"],
+        "reductions": config["sr_ratios"],
+        "expansions": config["mlp_ratios"],
+        "epsilon": config["layer_norm_eps"],
+        "conv_epsilon": config["layer_norm_eps"],
+    }
+    backbone = _pvt(sizes, sources.normalization(folder, config), image_size, dtype)
+    if load_weights:
+        path = folder / "model.safetensors"
+        if not path.exists():
+            raise InputError(f"{path}: no such file")
+        pvt_weights.load_weights(backbone.extractor, pvt_weights.read_weights(path), path)
+    return backbone
+
+
+def _train_only(extractor: keras.Model, last_blocks: int) -> None:
+    if isinstance(extractor, PVTv2):
+        groups = extractor.block_groups()
+    else:
+        from relvit_keras.backbones import hub
+
+        groups = hub.block_groups(extractor)
+    if last_blocks > len(groups):
+        return
+    kept = {id(w) for group in groups[-last_blocks:] for layer in group for w in layer.weights}
+    # Layers that hold a trainable block stay trainable, or Keras would hide that block's weights.
+    for layer in extractor._flatten_layers():
+        if layer.weights and kept.isdisjoint(map(id, layer.weights)):
+            layer.trainable = False

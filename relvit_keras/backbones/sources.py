@@ -1,0 +1,94 @@
+"""Where a backbone's name leads, and what its files say. Importing this loads no backend."""
+
+from pathlib import Path
+from typing import Any
+
+from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
+
+DEFAULT = "hf://facebook/dinov2-small"
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+_PVT = {
+    "widths": (64, 128, 320, 512),
+    "heads": (1, 2, 5, 8),
+    "reductions": (8, 4, 2, 1),
+    "expansions": (8, 8, 4, 4),
+}
+PVT_SIZES: dict[str, dict[str, Any]] = {
+    "pvt_v2_b0": _PVT | {"depths": (2, 2, 2, 2), "widths": (32, 64, 160, 256)},
+    "pvt_v2_b1": _PVT | {"depths": (2, 2, 2, 2)},
+    "pvt_v2_b2": _PVT | {"depths": (3, 4, 6, 3)},
+    "pvt_v2_b3": _PVT | {"depths": (3, 4, 18, 3)},
+    "pvt_v2_b4": _PVT | {"depths": (3, 8, 27, 3)},
+    "pvt_v2_b5": _PVT | {"depths": (3, 6, 40, 3), "expansions": (4, 4, 4, 4)},
+    "tiny": {
+        "widths": (16, 32, 64),
+        "depths": (1, 1, 1),
+        "heads": (1, 2, 4),
+        "reductions": (4, 2, 1),
+        "expansions": (2, 2, 2),
+        "drop_path": 0.0,
+    },
+}
+_CONFIGS = ["config.json", "preprocessor_config.json", "image_converter.json"]
+_WEIGHTS = ["model*.safetensors*", "model*.weights.*"]
+
+
+def local_copy(name: str, with_weights: bool) -> Path:
+    """The folder or file that `name` stands for, downloaded first if it is `hf://...`."""
+    if not name.startswith("hf://"):
+        return Path(name).expanduser()
+
+    import huggingface_hub
+
+    try:
+        patterns = _CONFIGS + _WEIGHTS * with_weights
+        return Path(huggingface_hub.snapshot_download(name[5:], allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name}: could not download it ({cause}). Check the name and the connection, or give "
+            "a local folder"
+        ) from error
+
+
+def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
+    """The mean and std of a `transformers` or timm checkpoint, for pixels from 0 to 1."""
+    if "mean" in config.get("pretrained_cfg", {}):
+        return config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"]
+    # A model saved without its processor gets what that processor would default to.
+    mean, std = ((0.5,) * 3,) * 2 if config.get("model_type") == "vit" else IMAGENET
+    path = folder / "preprocessor_config.json"
+    processor = read_json(path) if path.exists() else {}
+    if not processor.get("do_normalize", True):
+        return (0.0,) * 3, (1.0,) * 3
+    return processor.get("image_mean", mean), processor.get("image_std", std)
+
+
+def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
+    """(tokens, channels) for one image, or None where only building the model would tell."""
+    if name in PVT_SIZES:
+        config = {"model_type": "pvt_v2", "hidden_sizes": PVT_SIZES[name]["widths"]}
+    elif name == DEFAULT:  # So that `relvit check` works offline.
+        config = {"model_type": "dinov2", "patch_size": 14, "hidden_size": 384}
+    elif (folder := local_copy(name, with_weights=False)).is_dir():
+        config = read_json(folder / "config.json")
+    else:
+        return None
+
+    match config:
+        case {"model_type": "pvt_v2", "hidden_sizes": [*widths]}:
+            return _ceil(image_size, 2 ** (len(widths) + 1)) ** 2, widths[-1]
+        case {"model_type": "swin", "embed_dim": int(width), "depths": [*depths]}:
+            growth = 2 ** (len(depths) - 1)
+            return _ceil(image_size, 4 * growth) ** 2, width * growth
+        case {"patch_size": int(patch), "hidden_size": int(width)}:
+            return (image_size // patch) ** 2, width
+        case {"architecture": str(kind), "num_features": int(width)} if kind.startswith("resnet"):
+            return _ceil(image_size, 32) ** 2, width
+    return None
+
+
+def _ceil(size: int, stride: int) -> int:
+    return -(-size // stride)

@@ -1,0 +1,154 @@
+"""RelViT's global and local tasks: Algorithm 1 of the paper, for one batch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backbones.adapter import as_tokens
+from relvit_keras.layers.dictionary import ConceptFeatureDictionary
+from relvit_keras.layers.projection import ProjectionHead
+from relvit_keras.layers.teacher import Teacher
+from relvit_keras.losses import distillation
+
+_CENTER_MOMENTUM = 0.9
+
+
+class AuxiliaryTasks(keras.layers.Layer):
+    """All that RelViT adds to a model: heads, centres, teacher and dictionary.
+
+    The backbone belongs to the task model, so each method is handed it.
+
+    Args:
+        terms: The losses, as (source, scope): see `choices.MODES`.
+        dictionary: Needed where a source is `"concept"`.
+        temperatures: For `"teacher"`, and for the student in each scope.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[tuple[str, str]],
+        dictionary: ConceptFeatureDictionary | None,
+        temperatures: Mapping[str, float],
+        symmetric: bool,
+        momentum: float,
+        seed: int | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.terms = tuple(terms)
+        self.dictionary = dictionary
+        self.temperatures = dict(temperatures)
+        self.symmetric = symmetric
+        self.heads = {
+            scope: ProjectionHead(dtype=self.dtype_policy, name=f"{scope}_projection_head")
+            for scope in sorted({scope for _, scope in terms})
+        }
+        self.teacher = Teacher(momentum, name="teacher")
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.loss_trackers = [
+            keras.metrics.Mean(f"{source}_{scope}_loss") for source, scope in terms
+        ]
+        self.entropy_tracker = keras.metrics.Mean("teacher_entropy")
+
+    def build(self, tokens_shape: Shape) -> None:
+        channels = tokens_shape[-1]
+        for scope, head in self.heads.items():
+            head.build((None, channels) if scope == "global" else (None, None, channels))
+        self.centers = self.add_weight(
+            shape=(len(self.terms), channels),
+            initializer="zeros",
+            dtype="float32",
+            trainable=False,
+            autocast=False,
+            name="centers",
+        )
+
+    def student_weights(self, backbone: keras.Layer) -> list[keras.Variable]:
+        return [weight for part in (backbone, *self.heads.values()) for weight in part.weights]
+
+    def follow(self, backbone: keras.Layer, positions: Iterable[int] | None = None) -> None:
+        """Give the teacher its own copy of each weight that training can change."""
+        student = self.student_weights(backbone)
+        if positions is None:
+            moving = _statistics(backbone)
+            positions = [i for i, w in enumerate(student) if w.trainable or id(w) in moving]
+        self.teacher.follow(student, positions)
+
+    def compute(self, backbone: keras.Layer, views: Tensor, concepts: Tensor | None) -> Tensor:
+        """The sum of the losses. It also writes the dictionary, the centres and the logs."""
+        first, second = views[:, 0], views[:, 1]
+        if self.symmetric:  # Both directions as one batch, whose mean is their average.
+            first, second = ops.concatenate([first, second]), ops.concatenate([second, first])
+
+        student = as_tokens(backbone(second, training=True))  # (B, N, C)
+        with self._as_teacher(backbone):
+            own = ops.stop_gradient(as_tokens(backbone(first, training=False)))
+        targets = {"view": own}
+        if self.dictionary is not None:
+            targets["concept"] = self._retrieve(self.dictionary, own, concepts)
+
+        student_logits = {scope: self._project(scope, student) for scope in self.heads}
+        with self._as_teacher(backbone):
+            teacher_logits = [self._project(scope, targets[source]) for source, scope in self.terms]
+
+        losses = []
+        for index, (source, scope) in enumerate(self.terms):
+            arguments = (student_logits[scope], teacher_logits[index], self.centers[index])
+            temperatures = {
+                "student_temperature": self.temperatures[scope],
+                "teacher_temperature": self.temperatures["teacher"],
+            }
+            if scope == "global":
+                loss = distillation.global_loss(*arguments, **temperatures)
+            else:
+                loss = distillation.local_loss(*arguments, student, targets[source], **temperatures)
+            self.loss_trackers[index].update_state(loss)
+            losses.append(loss)
+
+        self.entropy_tracker.update_state(
+            distillation.target_entropy(
+                teacher_logits[0], self.centers[0], self.temperatures["teacher"]
+            )
+        )
+        self._move_centers(teacher_logits)
+        return sum(losses)
+
+    def _as_teacher(self, backbone: keras.Layer) -> keras.StatelessScope:
+        return self.teacher.standing_in_for(self.student_weights(backbone), backbone.variables)
+
+    def _project(self, scope: str, tokens: Tensor) -> Tensor:
+        features = ops.max(tokens, axis=1) if scope == "global" else tokens
+        return ops.cast(self.heads[scope](features), "float32")
+
+    def _retrieve(
+        self, dictionary: ConceptFeatureDictionary, tokens: Tensor, concepts: Tensor
+    ) -> Tensor:
+        ids = self._draw_concept(concepts)
+        retrieved = dictionary.read(tokens, ops.concatenate([ids, ids]) if self.symmetric else ids)
+        dictionary.write(ops.split(tokens, 2)[0] if self.symmetric else tokens, ids)
+        return retrieved
+
+    def _draw_concept(self, concepts: Tensor) -> Tensor:
+        """One of each row's concepts, uniformly, or -1 where all is padding: (B, M) -> (B,)."""
+        luck = keras.random.uniform(ops.shape(concepts), dtype="float32", seed=self.seed_generator)
+        winner = ops.argmax(ops.where(concepts >= 0, luck, -1.0), axis=1)
+        return ops.take_along_axis(concepts, winner[:, None], axis=1)[:, 0]
+
+    def _move_centers(self, teacher_logits: Sequence[Tensor]) -> None:
+        means = [ops.mean(logits, axis=tuple(range(logits.ndim - 1))) for logits in teacher_logits]
+        gap = ops.stop_gradient(ops.subtract(ops.stack(means), self.centers))
+        self.centers.assign_add((1 - _CENTER_MOMENTUM) * gap)
+
+
+def _statistics(backbone: keras.Layer) -> set[int]:
+    """The ids of weights that training changes without a gradient, as batch norm's means."""
+    return {
+        id(weight)
+        for layer in backbone._flatten_layers()
+        if layer.trainable
+        for weight in layer._non_trainable_variables
+        if keras.backend.is_float_dtype(weight.dtype)
+    }

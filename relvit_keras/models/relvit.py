@@ -1,0 +1,248 @@
+"""The wrapper that trains a task model with RelViT."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import keras
+
+from relvit_keras import backend
+from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backbones.adapter import as_tokens
+from relvit_keras.choices import MODES, QUEUE_SIZE
+from relvit_keras.errors import InputError, require_choice, require_positive
+from relvit_keras.layers.dictionary import ConceptFeatureDictionary
+from relvit_keras.models import wrapping
+from relvit_keras.models.auxiliary import AuxiliaryTasks
+
+_TRAINING_KEYS = ("views", "concepts")
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class RelViT(backend.Steps):
+    """Trains `model` on `task loss + alpha * (global loss + local loss)`.
+
+    The two auxiliary losses draw the backbone's features for an image toward a moving-average
+    teacher's features for an earlier image with the same concept. Only training changes:
+    `evaluate` and `predict` run `task_model` alone, and that is the model to deploy.
+
+    A training batch is `({"image", "views", "concepts", ...}, y)`, with pixels from 0 to 255,
+    `views` (B, 2, H, W, 3) and `concepts` (B, M) padded with -1. All keys but those two go to
+    the task model.
+
+    From Ma et al., "RelViT", ICLR 2022.
+
+    Args:
+        model: The task model: Functional, Sequential or subclassed.
+        num_concepts: Concept ids run from 0 to this, exclusive.
+        backbone: The sub-model that maps pixels to (B, N, C) or (B, H, W, C), or its attribute
+            or layer name. By default `model.backbone`.
+        mode: `"relvit"`; `"esvit"`, whose targets come from the image's other view;
+            `"relvit+esvit"`; `"dino"`, which is EsViT's global loss alone; or `"none"`.
+        alpha: The weight of the auxiliary losses.
+        global_loss: False leaves out the loss on max-pooled tokens.
+        local_loss: False leaves out the loss on matched tokens.
+        symmetric: Also swap the student's view with the teacher's, and average.
+        queue_size: How many images the dictionary keeps for each concept.
+        sampling: How it picks among them: `"most_recent"` or `"uniform"`.
+        momentum: The share of itself that the teacher keeps at each update.
+        teacher_temperature: Sharpens the targets.
+        global_temperature: The student's temperature in the global loss.
+        local_temperature: The student's temperature in the local loss.
+        seed: Seeds the draws of concepts and of dictionary entries.
+
+    Example:
+
+    >>> backbone = rk.backbones.from_preset("tiny", image_size=32)
+    >>> model = RelViT(rk.models.InteractionClassifier(backbone, ["cat", "dog"]), num_concepts=2)
+    >>> model.compile("adam", loss=rk.losses.InteractionLoss())
+    >>> views = keras.random.uniform((2, 2, 32, 32, 3), maxval=255)
+    >>> batch = {"image": views[:, 0], "views": views, "concepts": ops.array([[0], [1]])}
+    >>> sorted(model.train_on_batch(batch, ops.eye(2), return_dict=True))
+    ['concept_global_loss', 'concept_local_loss', 'loss', 'task_loss', 'teacher_entropy']
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        num_concepts: int,
+        backbone: keras.Layer | str | None = None,
+        *,
+        mode: str = "relvit",
+        alpha: float = 0.1,
+        global_loss: bool = True,
+        local_loss: bool = True,
+        symmetric: bool = False,
+        queue_size: int = QUEUE_SIZE,
+        sampling: str = "most_recent",
+        momentum: float = 0.999,
+        teacher_temperature: float = 0.04,
+        global_temperature: float = 0.1,
+        local_temperature: float = 0.1,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # The task model's policy, so that `compile` scales the loss if that is float16.
+        kwargs.setdefault("dtype", model.dtype_policy)
+        super().__init__(autocast=False, **kwargs)  # The task model casts its own inputs.
+        temperatures = {
+            "teacher_temperature": teacher_temperature,
+            "global_temperature": global_temperature,
+            "local_temperature": local_temperature,
+        }
+        require_choice("mode", mode, list(MODES))
+        require_positive(**temperatures)
+        if not (alpha >= 0 and 0 <= momentum <= 1):
+            raise InputError(f"need alpha >= 0 and 0 <= momentum <= 1; got {alpha} and {momentum}")
+        wanted = {"global": global_loss, "local": local_loss}
+        terms = [(source, scope) for source, scope in MODES[mode] if wanted[scope]]
+
+        self.task_model = model
+        self.alpha = alpha
+        self._options = temperatures | {
+            "num_concepts": num_concepts,
+            "mode": mode,
+            "global_loss": global_loss,
+            "local_loss": local_loss,
+            "symmetric": symmetric,
+            "queue_size": queue_size,
+            "sampling": sampling,
+            "momentum": momentum,
+            "seed": seed,
+        }
+        self._backbone_path = wrapping.backbone_path(model, backbone) if terms else []
+        self.auxiliary: Any = None
+        if not terms:
+            return
+
+        self._require_trainable_backbone()
+        dictionary = None
+        if any(source == "concept" for source, _ in terms):
+            dictionary = ConceptFeatureDictionary(
+                num_concepts, queue_size, sampling, seed, dtype=self.dtype_policy, name="dictionary"
+            )
+        self._task_loss_tracker = keras.metrics.Mean("task_loss")
+        self.auxiliary = AuxiliaryTasks(
+            terms,
+            dictionary,
+            {name.removesuffix("_temperature"): value for name, value in temperatures.items()},
+            symmetric,
+            momentum,
+            seed=None if seed is None else seed + 1,
+            dtype=self.dtype_policy,
+            name="auxiliary",
+        )
+
+    def build(self, input_shape: Shape | Mapping[str, Shape]) -> None:
+        shapes = {key: (None, *shape[1:]) for key, shape in _as_batch(input_shape).items()}
+        task_shapes = {key: shape for key, shape in shapes.items() if key not in _TRAINING_KEYS}
+        self._task_keys = wrapping.input_keys(self.task_model, task_shapes)
+        if self.auxiliary is not None and not self.auxiliary.built:
+            views = shapes.get("views")
+            self.auxiliary.build(self._tokens_shape(views[2:] if views else shapes["image"][1:]))
+            self._require_trainable_backbone()
+            self.auxiliary.follow(self._backbone(), getattr(self, "_saved_positions", None))
+            self._build_dictionary(views)
+
+    def call(self, inputs: Tensor | Mapping[str, Tensor], training: bool | None = None) -> Tensor:
+        batch = _as_batch(inputs)
+        if "views" in batch and self.auxiliary is not None:
+            # A model that predicted before it trained only now learns the size of the views.
+            self._build_dictionary(tuple(batch["views"].shape))
+        return self.task_model(wrapping.pick(batch, self._task_keys), training=training)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        task_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        if not training or self.auxiliary is None:
+            return task_loss
+        views, concepts = self._training_inputs(_as_batch(x))
+        self._task_loss_tracker.update_state(task_loss)
+        return task_loss + self.alpha * self.auxiliary.compute(self._backbone(), views, concepts)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.auxiliary is not None and self.auxiliary.built:
+            self.auxiliary.follow(self._backbone())  # More may have been unfrozen since the build.
+        super().make_train_function(force)
+
+    def _after_update(self, updated: Tensor) -> None:
+        if self.auxiliary is not None:
+            student = self.auxiliary.student_weights(self._backbone())
+            self.auxiliary.teacher.move_toward(student, updated)
+
+    def _evaluation_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        if self.auxiliary is None:
+            return logs
+        unused = {metric.name for metric in (self._task_loss_tracker, *self.auxiliary.metrics)}
+        return {name: value for name, value in logs.items() if name not in unused}
+
+    def _backbone(self) -> keras.Layer:
+        return wrapping.layer_at(self.task_model, self._backbone_path)
+
+    def _tokens_shape(self, image_shape: Shape) -> Shape:
+        return as_tokens(self._backbone()(keras.KerasTensor((None, *image_shape)))).shape
+
+    def _build_dictionary(self, views_shape: Shape | None) -> None:
+        dictionary = self.auxiliary.dictionary
+        if views_shape and dictionary is not None and not dictionary.built:
+            dictionary.build(self._tokens_shape(views_shape[2:]))
+
+    def _require_trainable_backbone(self) -> None:
+        backbone = self._backbone()
+        if backbone.weights and not any(weight.trainable for weight in backbone.weights):
+            raise InputError(
+                "the backbone is wholly frozen, so the auxiliary losses could change nothing: "
+                "make some blocks trainable, or use the mode 'none'"
+            )
+
+    def _training_inputs(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        needed = {"views": ("(B, 2, H, W, 3)", 5)}
+        if self.auxiliary.dictionary is not None:
+            needed["concepts"] = ("(B, M)", 2)
+        for key, (shape, rank) in needed.items():
+            found = tuple(batch[key].shape) if key in batch else None
+            if found is None or len(found) != rank or (key == "views" and found[1] != 2):
+                raise InputError(f"a training batch needs {key!r} of shape {shape}; got {found}")
+        return batch["views"], batch.get("concepts")
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **keras.layers.Layer.get_config(self),
+            **self._options,
+            "alpha": self.alpha,
+            "model": keras.saving.serialize_keras_object(self.task_model),
+            "backbone": list(self._backbone_path),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        model = keras.saving.deserialize_keras_object(config["model"])
+        backbone = wrapping.layer_at(model, config["backbone"])
+        return cls(**config | {"model": model, "backbone": backbone})
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        if config and self.auxiliary is not None:
+            dictionary = self.auxiliary.dictionary
+            config["teacher"] = list(self.auxiliary.teacher.positions)
+            config["dictionary"] = dictionary and dictionary.get_build_config()
+        return config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._saved_positions = config.get("teacher")
+        self.build(config["input_shape"])
+        if config.get("dictionary") and not self.auxiliary.dictionary.built:
+            self.auxiliary.dictionary.build_from_config(config["dictionary"])
+
+
+def _as_batch(inputs: Any) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping):
+        return {"image": inputs}
+    if "image" not in inputs:
+        raise InputError(f"a batch needs the key 'image'; got {list(inputs)}")
+    return inputs
