@@ -1,0 +1,111 @@
+"""What is wrong with a table, found before any training."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from relvit_keras.data.images import open_image
+from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate
+from relvit_keras.errors import InputError, some_of
+from relvit_keras.progress import progress
+
+
+def require_trainable(table: Table) -> None:
+    """Decode every image and check the splits. Raises `InputError` with every problem found."""
+    if problems := training_problems(table):
+        raise InputError(*problems)
+
+
+def training_problems(table: Table) -> list[str]:
+    return _split_problems(table) + _leaks(table) + image_problems(table, table.records)
+
+
+def image_problems(table: Table, records: Sequence[Record]) -> list[str]:
+    """A message for each of `records` whose image is missing or can't be decoded whole."""
+    paths = list(dict.fromkeys(record.image for record in records))
+    with ThreadPoolExecutor() as pool:
+        results = progress(pool.map(_fault, paths), "Checking images", total=len(paths))
+        faults = {path: fault for fault, path in zip(results, paths, strict=True) if fault}
+    return [
+        f"{locate(table.source, record.line)}: {faults[record.image]}"
+        for record in records
+        if record.image in faults
+    ]
+
+
+def count_labels(table: Table) -> dict[str, dict[str, int]]:
+    """For each split, how many rows have each label."""
+    counts = Counter((record.split, label) for record in table.records for label in record.labels)
+    return {
+        split: {label: counts[split, label] for label in table.labels} for split in table.splits
+    }
+
+
+def table_warnings(table: Table) -> list[str]:
+    """What can be trained on, but may not be what was meant."""
+    warnings = []
+    in_training = count_labels(table).get(TRAIN, {})
+    if unseen := [label for label, count in in_training.items() if not count]:
+        warnings.append(
+            f"no training row has {some_of(unseen)}; only the factored head can learn such a label"
+        )
+    spellings = defaultdict(list)
+    for label in table.labels:
+        spellings[label.casefold()].append(label)
+    warnings += [
+        f"{some_of(labels)} differ only in case, and are separate labels"
+        for labels in spellings.values()
+        if len(labels) > 1
+    ]
+    if lists := [label for label in table.labels if "," in label or ";" in label]:
+        warnings.append(f"each of {some_of(lists)} is one label; '|' separates several")
+    if split_up := [
+        row.image
+        for row, first in _repeats(table)
+        if row.split == first.split and row.labels != first.labels
+    ]:
+        warnings.append(
+            f"rows disagree on the labels of {some_of(split_up)}; each row counts as the whole "
+            "truth, so join an image's labels with '|' in one row"
+        )
+    return [f"{table.source}: {warning}" for warning in warnings]
+
+
+def _fault(path: str) -> str | None:
+    try:
+        open_image(path)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _split_problems(table: Table) -> list[str]:
+    if TRAIN not in table.splits:
+        problem = f"no 'train' rows; its splits are {', '.join(table.splits)}"
+    elif not any(row.labels for row in table.rows(TRAIN)):
+        problem = "no training row has a label"
+    elif not any(row.labels for row in table.records if row.split == VAL):
+        problem = (
+            "no labelled 'val' row to choose a checkpoint by. Mark some; or, to have them held "
+            "out, give a class two or more training images that share no group"
+        )
+    else:
+        return []
+    return [f"{table.source}: {problem}"]
+
+
+def _leaks(table: Table) -> list[str]:
+    return [
+        f"{locate(table.source, row.line)}: {row.image} is in {row.split!r} here, and in "
+        f"{first.split!r} on row {first.line}"
+        for row, first in _repeats(table)
+        if row.split != first.split
+    ]
+
+
+def _repeats(table: Table) -> Iterable[tuple[Record, Record]]:
+    """Each row whose image came before, with the row where it first did."""
+    firsts: dict[str, Record] = {}
+    for row in table.records:
+        if (first := firsts.setdefault(row.image, row)) is not row:
+            yield row, first

@@ -1,0 +1,56 @@
+"""A folder of class folders, read as records."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from relvit_keras.data.records import TRAIN, Record
+from relvit_keras.errors import InputError
+
+# Pillow can't open these unaided. Listing them turns a silent omission into a reported problem.
+_PHONE_SUFFIXES = {".heic", ".heif"}
+
+
+def read_class_folders(root: Path, default_split: str) -> tuple[Record, ...]:
+    """Read `root/CLASS/image`, or `root/SPLIT/CLASS/image` where `root/train` holds folders."""
+    top = _visible(root, "*")
+    if any(path.name.lower() == TRAIN and _subfolders(path) for path in top if path.is_dir()):
+        splits = [(folder, folder.name.lower()) for folder in _subfolders(root)]
+    else:
+        splits = [(root, default_split)]
+
+    suffixes = _PHONE_SUFFIXES | {
+        suffix
+        for suffix, kind in Image.registered_extensions().items()
+        if kind in ("JPEG", "MPO", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+    }
+    records, problems = [], []
+    for folder, split in splits:
+        for entry in _visible(folder, "*"):
+            if entry.suffix.lower() in suffixes and entry.is_file():
+                problems.append(f"{entry}: not in a class folder, so it has no label")
+            label = (entry.name,)
+            records += [
+                Record(str(path), label, label, split)
+                for path in _visible(entry, "**/*")
+                if path.suffix.lower() in suffixes
+            ]
+    if not records:
+        raise InputError(
+            f"{root}: no images in class folders; give a table's file, or such a folder"
+        )
+    if problems:
+        raise InputError(*problems)
+    return tuple(records)
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.glob(pattern)
+        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    )
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _visible(folder, "*") if path.is_dir()]

@@ -1,0 +1,57 @@
+"""Validation rows for a table that has none."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from relvit_keras.data.records import TRAIN, VAL, Record
+
+_UNLABELLED = ""
+
+
+def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record, ...]:
+    """Move about `share` of the training images to `val`.
+
+    Rows that share an image or a group move together. Classes are served rarest first: each
+    gets at least one held-out image if it can, and none loses its last training image.
+    """
+    units = _units([record for record in records if record.split == TRAIN])
+    classes = [{label for row in unit for label in row.labels or [_UNLABELLED]} for unit in units]
+    holders = defaultdict(list)
+    for index in np.random.default_rng(seed).permutation(len(units)):
+        for label in classes[index]:
+            holders[label].append(index)
+
+    held: set[int] = set()
+    taken: Counter[str] = Counter()
+    for label in sorted(holders, key=lambda name: (len(holders[name]), name)):
+        wanted = max(1, round(share * len(holders[label])))
+        for index in holders[label]:
+            if taken[label] >= wanted:
+                break
+            leaves_one = all(taken[name] + 1 < len(holders[name]) for name in classes[index])
+            if leaves_one and index not in held:
+                held.add(index)
+                taken.update(classes[index])
+
+    images = {row.image for index in held for row in units[index]}
+    return tuple(
+        replace(record, split=VAL) if record.split == TRAIN and record.image in images else record
+        for record in records
+    )
+
+
+def _units(records: Sequence[Record]) -> list[list[Record]]:
+    """The sets of rows that can't be parted, in an order that ignores the table's."""
+    linked = DisjointSet(record.image for record in records)
+    first_of_group: dict[str, str] = {}
+    for record in records:
+        if record.group:
+            linked.merge(record.image, first_of_group.setdefault(record.group, record.image))
+    units = defaultdict(list)
+    for record in sorted(records, key=lambda row: row.image):
+        units[linked[record.image]].append(record)
+    return list(units.values())

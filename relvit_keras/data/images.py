@@ -1,0 +1,68 @@
+"""From a file to pixels. Training and prediction both come through here."""
+
+import os
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from relvit_keras.choices import FRAMINGS
+from relvit_keras.errors import InputError, require_choice
+
+ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+
+def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray[np.float32]:
+    """An image as a model sees it outside training: upright RGB, (size, size, 3), 0 to 255.
+
+    Args:
+        image: A path, a Pillow image, or an array of pixels from 0 to 255.
+        size: The side of the result.
+        framing: `"crop"` keeps the central square. `"squash"` keeps all, and distorts it.
+    """
+    require_choice("framing", framing, FRAMINGS)
+    picture = open_image(image)
+    if framing == "crop":
+        side = min(picture.size)
+        left, top = (picture.width - side) // 2, (picture.height - side) // 2
+        picture = picture.crop((left, top, left + side, top + side))
+    # In floats, with no rounding between passes, so that other libraries can match it.
+    bands = [
+        band.convert("F").resize((size, size), Image.Resampling.BICUBIC) for band in picture.split()
+    ]
+    return np.stack([np.asarray(band) for band in bands], axis=-1).clip(0, 255)
+
+
+def open_image(image: ImageLike) -> Image.Image:
+    """Decode `image` whole, as upright 8-bit RGB."""
+    if isinstance(image, Image.Image):
+        return _upright_rgb(image)
+    if not isinstance(image, str | os.PathLike):
+        return _from_array(np.asarray(image))
+    try:
+        with Image.open(image) as picture:
+            return _upright_rgb(picture)
+    except UnidentifiedImageError as error:
+        raise InputError(f"{image}: not an image in a known format") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{image}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _upright_rgb(picture: Image.Image) -> Image.Image:
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode == "P":
+        picture = picture.convert("RGBA")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _from_array(pixels: NDArray[Any]) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[-1] == 1:
+        pixels = pixels[..., 0]
+    if pixels.ndim != 2 and pixels.shape[2:] not in ((3,), (4,)):
+        raise InputError(f"an image must be (H, W), (H, W, 3) or (H, W, 4); got {pixels.shape}")
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels).convert("RGB")

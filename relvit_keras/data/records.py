@@ -1,0 +1,78 @@
+"""The records that every dataset becomes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.errors import InputError
+
+TRAIN, VAL, TEST = "train", "val", "test"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One labelled image. `line` is its place in the table's file, where there is one."""
+
+    image: str
+    labels: tuple[str, ...]
+    concepts: tuple[str, ...]
+    split: str
+    group: str = ""
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Records, and the file or folder they came from."""
+
+    source: Path
+    records: tuple[Record, ...]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Every label, sorted: the order of a model's outputs."""
+        return sorted({label for record in self.records for label in record.labels})
+
+    @cached_property
+    def concepts(self) -> list[str]:
+        """Every concept, sorted: a concept's id is its place here."""
+        return sorted({concept for record in self.records for concept in record.concepts})
+
+    @cached_property
+    def splits(self) -> list[str]:
+        """The splits that have rows: train, val and test first, then the others by name."""
+        found = {record.split for record in self.records}
+        usual = [split for split in (TRAIN, VAL, TEST) if split in found]
+        return usual + sorted(found.difference(usual))
+
+    def rows(self, split: str) -> list[Record]:
+        """The records of one split, in the table's order."""
+        if split not in self.splits:
+            raise InputError(
+                f"{self.source}: no {split!r} rows; its splits are {', '.join(self.splits)}"
+            )
+        return [record for record in self.records if record.split == split]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __repr__(self) -> str:
+        return f"Table({str(self.source)!r}, {len(self)} rows, splits={self.splits})"
+
+
+def locate(source: Path, line: int | None) -> str:
+    """The start of a message about one row."""
+    return str(source) if line is None else f"{source}, row {line}"
+
+
+def multi_hot(records: Sequence[Record], labels: Sequence[str]) -> NDArray[np.bool_]:
+    """Which of `labels` each record has: (records, labels)."""
+    column = {label: index for index, label in enumerate(labels)}
+    targets = np.zeros((len(records), len(labels)), bool)
+    for row, record in zip(targets, records, strict=True):
+        row[[column[label] for label in record.labels if label in column]] = True
+    return targets

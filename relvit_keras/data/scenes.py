@@ -1,0 +1,55 @@
+"""Drawn scenes whose labels are pairs of a relation and an object, for the demo."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from relvit_keras.progress import progress
+
+# Where a white dot stands from the object's centre, in the object's radii.
+RELATIONS = {"above": (0, -1.7), "below": (0, 1.7), "beside": (1.7, 0), "on": (0, 0)}
+# Sides and colour.
+OBJECTS = {"ball": (24, (225, 60, 50)), "box": (4, (60, 110, 235)), "cone": (3, (50, 185, 80))}
+_CANVAS = 96
+
+
+def draw_scenes(folder: Path, counts: Mapping[str, int], size: int, seed: int = 0) -> Path:
+    """Write `counts[split]` scenes for each split, and their table, whose path is returned.
+
+    A scene holds one object and a white dot. `above:box` says that the dot is above a box.
+    """
+    (folder / "images").mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    pairs = [(relation, thing) for relation in RELATIONS for thing in OBJECTS]
+    wanted = [(split, number) for split, count in counts.items() for number in range(count)]
+    path = folder / "table.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["image", "labels", "split"])
+        for split, number in progress(wanted, "Drawing scenes"):
+            relation, thing = pairs[number % len(pairs)]
+            name = f"images/{split}_{number:04}.png"
+            scene = _draw(relation, thing, rng).resize((size, size), Image.Resampling.LANCZOS)
+            scene.save(folder / name)
+            table.writerow([name, f"{relation}:{thing}", split])
+    return path
+
+
+def _draw(relation: str, thing: str, rng: np.random.Generator) -> Image.Image:
+    scene = Image.new("RGB", (_CANVAS, _CANVAS), tuple(rng.integers(112, 124, 3).tolist()))
+    pen = ImageDraw.Draw(scene)
+    radius = rng.uniform(14, 19)
+    offset = np.array(RELATIONS[relation]) * (rng.choice([-1, 1]), 1) * radius
+    offset += rng.uniform(-2, 2, 2)
+    # Anywhere that keeps both in the frame.
+    low, high = np.maximum(radius, 8 - offset), _CANVAS - np.maximum(radius, 8 + offset)
+    centre = rng.uniform(low, high)
+
+    sides, colour = OBJECTS[thing]
+    shade = tuple((colour + rng.integers(-20, 21, 3)).tolist())
+    pen.regular_polygon((*centre.tolist(), radius), sides, rng.uniform(-15, 15), fill=shade)
+    pen.circle((centre + offset).tolist(), 6, fill="white")
+    return scene

@@ -1,0 +1,162 @@
+"""The user's table: CSV, TSV, JSON Lines, or a folder of class folders."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from relvit_keras.data.folders import read_class_folders
+from relvit_keras.data.holdout import hold_out
+from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate
+from relvit_keras.errors import InputError
+
+_COLUMNS = ("image", "labels", "split", "concepts", "group")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+
+# A row's line number, and its cells by column or else what is wrong with it.
+_Rows = Iterator[tuple[int, Mapping[str, Any] | str]]
+
+
+def load_table(path: str | os.PathLike[str], *, val_share: float = 0.1, seed: int = 0) -> Table:
+    """Read a table of labelled images. It opens none of them: `require_trainable` does.
+
+    Args:
+        path: A CSV, TSV or JSON Lines file with `image` and `labels` columns, and optionally
+            `split`, `concepts` and `group`; or a folder of class folders.
+        val_share: Where the table has no `val` rows, the share of training images to hold out.
+        seed: Picks those images.
+
+    Raises:
+        InputError: Naming the file, and the row and cause of every fault.
+    """
+    if not 0 <= val_share < 1:
+        raise InputError(f"val_share must be at least 0 and under 1; got {val_share}")
+    table = read_table(path)
+    if VAL in table.splits or not val_share:
+        return table
+    return Table(table.source, hold_out(table.records, val_share, seed))
+
+
+def read_table(
+    path: str | os.PathLike[str], *, default_split: str = TRAIN, need_labels: bool = True
+) -> Table:
+    """Read a table as it is written, with `default_split` for the rows that name none."""
+    source = Path(os.path.abspath(os.path.expanduser(path)))
+    if source.is_dir():
+        return Table(source, read_class_folders(source, default_split))
+
+    required = _COLUMNS[:2] if need_labels else _COLUMNS[:1]
+    read_rows = _json_rows if source.suffix.lower() in _JSON_LINES else _delimited_rows
+    records, problems = [], []
+    for line, cells in read_rows(source, _read_text(source), required):
+        try:
+            if isinstance(cells, str):
+                raise InputError(cells)
+            records.append(_record(cells, source.parent, default_split, line))
+        except InputError as error:
+            problems.append(f"{locate(source, line)}: {error}")
+    if problems:
+        raise InputError(*problems)
+    if not records:
+        raise InputError(f"{source}: the table has no rows")
+    return Table(source, tuple(records))
+
+
+def _read_text(source: Path) -> str:
+    try:
+        return source.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f'{locate(source, line)}: not UTF-8 text; save the table as "CSV UTF-8"'
+        ) from error
+
+
+def _delimited_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
+    first_line = text.lstrip().partition("\n")[0]
+    try:
+        delimiter = csv.Sniffer().sniff(first_line, ",;\t").delimiter
+    except csv.Error:  # One column has no delimiter to find.
+        delimiter = ","
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    next_line = 1
+    try:
+        for cells in reader:
+            line, next_line = next_line, reader.line_num + 1
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = [cell.strip().lower() for cell in cells]
+                if fault := _header_fault(header, required):
+                    raise InputError(f"{locate(source, line)}: {fault}")
+            elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+                yield line, (
+                    f"{len(cells)} cells, but the header has {len(header)}; "
+                    f"separate labels with '|', and quote a cell that holds {delimiter!r}"
+                )  # fmt: skip
+            else:
+                yield line, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        yield next_line, f"{error}; look for an unmatched quotation mark"
+
+
+def _json_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
+    for line, row_text in enumerate(text.split("\n"), start=1):
+        if not row_text.strip():
+            continue
+        try:
+            # Labels are text: 1.0 must not become 1.
+            row = json.loads(row_text, parse_int=str, parse_float=str)
+        except json.JSONDecodeError as error:
+            yield line, f"not JSON ({error.msg}); JSON Lines has one object on each line"
+            continue
+        if not isinstance(row, dict):
+            yield line, "not a JSON object; JSON Lines has one on each line"
+            continue
+        names = [name.strip().lower() for name in row]
+        yield line, _header_fault(names, required) or dict(zip(names, row.values(), strict=True))
+
+
+def _header_fault(names: list[str], required: Collection[str]) -> str | None:
+    if missing := [column for column in required if column not in names]:
+        return (
+            f"no {' or '.join(map(repr, missing))} column among {', '.join(map(repr, names))}; "
+            "the first row must name the columns"
+        )
+    if repeated := [column for column in _COLUMNS if names.count(column) > 1]:
+        return f"the {repeated[0]!r} column appears twice"
+    return None
+
+
+def _record(cells: Mapping[str, Any], folder: Path, default_split: str, line: int) -> Record:
+    image = _text(cells.get("image"), "image")
+    if not image:
+        raise InputError("the 'image' cell is empty")
+    labels = _names(cells.get("labels"), "labels")
+    return Record(
+        image=os.path.normpath(os.path.join(folder, image.replace("\\", "/"))),
+        labels=labels,
+        concepts=_names(cells["concepts"], "concepts") if "concepts" in cells else labels,
+        split=_text(cells.get("split"), "split").lower() or default_split,
+        group=_text(cells.get("group"), "group"),
+        line=line,
+    )
+
+
+def _text(cell: object, column: str) -> str:
+    if cell is None:
+        return ""
+    if not isinstance(cell, str):
+        raise InputError(f"{column!r} must be text; got {json.dumps(cell)}")
+    return cell.strip()
+
+
+def _names(cell: object, column: str) -> tuple[str, ...]:
+    parts = cell if isinstance(cell, list) else _text(cell, column).split("|")
+    return tuple(sorted({_text(part, column) for part in parts} - {""}))

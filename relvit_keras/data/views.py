@@ -1,0 +1,97 @@
+"""Random views of an image, drawn for each image apart. This needs no backend."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+
+from relvit_keras.choices import require_known_augmentations
+from relvit_keras.data.images import ImageLike, open_image, prepare_image
+
+_Box = tuple[float, float, float, float]
+
+
+def make_views(
+    image: ImageLike, size: int, seed: int | Sequence[int] | None, *, skip: Collection[str] = ()
+) -> NDArray[np.float32]:
+    """The two views that RelViT's auxiliary losses compare: (2, size, size, 3), 0 to 255.
+
+    Each is a crop of 20% to 100% of the area; then, by chance, jittered in brightness, contrast,
+    saturation and hue (0.8), made grey (0.2), blurred (0.5) and mirrored (0.5).
+
+    Args:
+        image: A path, a Pillow image, or an array of pixels from 0 to 255.
+        size: The side of each view.
+        seed: An integer or several, such as `(seed, epoch, index)`. None draws afresh.
+        skip: Steps to leave out: any of `"crop"`, `"jitter"`, `"hue"`, `"grey"`, `"blur"` and
+            `"flip"`. Skip the grey and the hue where concepts are colours, and the flip where
+            they are left and right.
+    """
+    require_known_augmentations(skip)
+    picture, rng = open_image(image), np.random.default_rng(seed)
+    return np.stack([np.asarray(_view(picture, size, rng, skip), np.float32) for _ in range(2)])
+
+
+def training_image(
+    picture: Image.Image, size: int, seed: Sequence[int], framing: str, skip: Collection[str]
+) -> NDArray[np.float32]:
+    """What the task's loss sees: changed only gently, since the labels must stay true."""
+    rng = np.random.default_rng(seed)
+    if framing == "crop" and "crop" not in skip:
+        side = min(picture.size) * rng.uniform(0.8, 1)
+        box = _place(picture, side, side, rng)
+        pixels = np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC, box), np.float32)
+    else:
+        pixels = prepare_image(picture, size, framing)
+    return pixels[:, ::-1] if "flip" not in skip and rng.random() < 0.5 else pixels
+
+
+def _view(
+    picture: Image.Image, size: int, rng: np.random.Generator, skip: Collection[str]
+) -> Image.Image:
+    box = None if "crop" in skip else _random_box(picture, rng)
+    view = picture.resize((size, size), Image.Resampling.BICUBIC, box)
+    if rng.random() < 0.8:
+        view = _jitter(view, rng, skip)
+    if "grey" not in skip and rng.random() < 0.2:
+        view = view.convert("L").convert("RGB")
+    if "blur" not in skip and rng.random() < 0.5:
+        view = view.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 2) * size / 224))
+    if "flip" not in skip and rng.random() < 0.5:
+        view = ImageOps.mirror(view)
+    return view
+
+
+def _random_box(picture: Image.Image, rng: np.random.Generator) -> _Box:
+    for _ in range(10):
+        area = picture.width * picture.height * rng.uniform(0.2, 1)
+        aspect = (4 / 3) ** rng.uniform(-1, 1)
+        width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if width <= picture.width and height <= picture.height:
+            return _place(picture, width, height, rng)
+    side = min(picture.size)  # A panorama, which few such boxes fit in.
+    return _place(picture, side, side, rng)
+
+
+def _place(picture: Image.Image, width: float, height: float, rng: np.random.Generator) -> _Box:
+    left, top = rng.uniform(0, picture.width - width), rng.uniform(0, picture.height - height)
+    return left, top, min(left + width, picture.width), min(top + height, picture.height)
+
+
+def _jitter(view: Image.Image, rng: np.random.Generator, skip: Collection[str]) -> Image.Image:
+    enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
+    for step in rng.permutation(len(enhancers) + 1):
+        if step == len(enhancers):
+            if "hue" not in skip:
+                view = _turn_hue(view, rng.uniform(-0.1, 0.1))
+        elif "jitter" not in skip:
+            view = enhancers[step](view).enhance(rng.uniform(0.6, 1.4))
+    return view
+
+
+def _turn_hue(view: Image.Image, turns: float) -> Image.Image:
+    levels = np.arange(256)
+    table = np.concatenate([(levels + round(255 * turns)) % 255, levels, levels])
+    return view.convert("HSV").point(table.tolist()).convert("RGB")
