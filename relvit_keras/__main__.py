@@ -1,0 +1,5 @@
+"""`python -m relvit_keras` is the `relvit` command."""
+
+from relvit_keras.cli.main import main
+
+raise SystemExit(main())

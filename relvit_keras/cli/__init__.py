@@ -1,0 +1,1 @@
+"""The `relvit` command: argument parsing and printing."""

@@ -1,0 +1,106 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from relvit_keras import __version__, choices
+from relvit_keras.training.settings import Settings
+
+BACKENDS = ("tensorflow", "jax", "torch")
+
+# A flag for each field of `Settings`: its help, and how argparse reads it.
+_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "model": ("the task model", {"choices": choices.MODELS}),
+    "backbone": (
+        "hf://ORG/MODEL, a folder, a .keras or .pth file, pvt_v2_b0 to pvt_v2_b5, or tiny",
+        {"metavar": "NAME"},
+    ),
+    "image_size": ("side of the square images", {"type": int, "metavar": "N"}),
+    "trainable_blocks": (
+        "train only the backbone's last N blocks (default: 2; all of tiny)",
+        {"type": int, "metavar": "N"},
+    ),
+    "head": ("default: factored if every label is verb:object", {"choices": choices.HEADS}),
+    "pooling": (
+        "default: class+mean if the backbone has a class token, else max",
+        {"choices": choices.POOLINGS},
+    ),
+    "aux": (
+        "the auxiliary losses (default: relvit; none with a frozen backbone)",
+        {"choices": choices.MODES},
+    ),
+    "aux_weight": ("their weight, the paper's alpha", {"type": float, "metavar": "X"}),
+    "epochs": ("default: enough for 1,000 updates, from 5 to 50", {"type": int, "metavar": "N"}),
+    "batch_size": ("images in a batch", {"type": int, "metavar": "N"}),
+    "learning_rate": ("the peak rate of the heads", {"type": float, "metavar": "X"}),
+    "backbone_learning_rate": (
+        "default: a hundredth of that; a third for tiny",
+        {"type": float, "metavar": "X"},
+    ),
+    "pos_weight": ("how many negatives a positive counts for", {"type": float, "metavar": "X"}),
+    "patience": ("stop after N epochs with no better val mAP", {"type": int, "metavar": "N"}),
+    "balance": ("draw rare classes as often as common ones", {"action": "store_true"}),
+    "framing": ("keep a square of each image, or squash all of it", {"choices": choices.FRAMINGS}),
+    "skip_augmentations": (
+        f"leave these out, with commas between: {','.join(choices.AUGMENTATIONS)}",
+        {"type": lambda text: tuple(text.split(",")), "metavar": "LIST"},
+    ),
+    "dtype": ("the Keras dtype policy", {"choices": choices.DTYPES}),
+    "jit": ("compile with XLA, or with torch.compile", {"choices": choices.JIT}),
+    "seed": ("fixes the held-out rows and every draw", {"type": int, "metavar": "N"}),
+}
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser("relvit", description="Train and use concept-guided vision models.")
+    parser.add_argument("--version", action="version", version=f"relvit-keras {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous, and break a script.
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.add_argument(
+            "--backend", choices=BACKENDS, help="default: $KERAS_BACKEND, else tensorflow"
+        )
+        return sub
+
+    table_help = "a CSV, TSV or JSON Lines file, or a folder of class folders"
+
+    demo = command("demo", "Draw scenes, train on them and score the result. No download.")
+    demo.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
+    demo.add_argument("--quick", action="store_true", help="a shorter run")
+
+    check = command("check", "Count a table's classes and find its problems.")
+    check.add_argument("table", metavar="TABLE", help=table_help)
+    _add_settings(check, "backbone", "image_size", "seed")
+
+    train = command("train", "Train on a table, into a run folder.")
+    train.add_argument("table", metavar="TABLE", help=table_help)
+    train.add_argument("--out", type=Path, metavar="RUN", required=True, help="a new folder")
+    train.add_argument(
+        "--resume", action="store_true", help="continue the run in RUN; repeat its other flags"
+    )
+    _add_settings(train, *_SETTINGS)
+
+    evaluate = command("evaluate", "Score a run on its held-out rows, or on another table.")
+    evaluate.add_argument("run", metavar="RUN")
+    evaluate.add_argument("table", metavar="TABLE", nargs="?", help=table_help)
+    evaluate.add_argument("--per-class", action="store_true", help="give each class's AP too")
+
+    predict = command("predict", "Give the best labels for images.")
+    predict.add_argument("run", metavar="RUN")
+    predict.add_argument("images", metavar="IMAGE", nargs="*")
+    predict.add_argument("--table", help="predict for each row of this, instead")
+    predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
+    return parser
+
+
+def _add_settings(parser: ArgumentParser, *names: str) -> None:
+    for name in names:
+        summary, options = _SETTINGS[name]
+        default = getattr(Settings, name)
+        if default or name == "seed":
+            summary += " (default: %(default)s)"
+        parser.add_argument(f"--{name.replace('_', '-')}", default=default, help=summary, **options)

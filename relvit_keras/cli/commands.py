@@ -1,0 +1,111 @@
+"""One function for each command. Imports are late, so that each loads only what it needs."""
+
+import itertools
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relvit_keras.cli import text
+from relvit_keras.data.records import TEST, Table
+from relvit_keras.errors import InputError
+from relvit_keras.training.folder import RunFolder
+from relvit_keras.training.settings import Settings
+
+
+class Outcome(NamedTuple):
+    result: Any
+    text: str
+    failed: bool = False
+
+
+def demo(arguments: Namespace) -> Outcome:
+    from relvit_keras.data.table import load_table
+    from relvit_keras.training.demo import prepare_demo
+    from relvit_keras.training.run import load_run
+
+    names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
+    out = arguments.out or next(path for name in names if not (path := Path("runs", name)).exists())
+    RunFolder(out).require_unused()
+    path, settings = prepare_demo(out, arguments.quick)
+    table = load_table(path)
+    run = load_run(_train(table, settings, out, resume=False))
+
+    results = _without_classes(run.record_metrics())
+    examples = table.rows(TEST)[:12:4]
+    guesses = run.predict([row.image for row in examples], top=1)
+    return Outcome(results, text.demo(out, results, examples, guesses))
+
+
+def check(arguments: Namespace) -> Outcome:
+    from relvit_keras.training.preflight import check_table
+
+    report = check_table(arguments.table, _settings(arguments))
+    return Outcome(report, text.check(report), failed=bool(report["problems"]))
+
+
+def train(arguments: Namespace) -> Outcome:
+    from relvit_keras.data.table import load_table
+    from relvit_keras.training.run import load_run
+
+    settings = _settings(arguments)
+    table = load_table(arguments.table, seed=settings.seed)
+    run = load_run(_train(table, settings, arguments.out, arguments.resume))
+    results = _without_classes(run.record_metrics())
+    return Outcome(results, f"{text.scores(results)}\n\nThe run is in {arguments.out}")
+
+
+def evaluate(arguments: Namespace) -> Outcome:
+    from relvit_keras.training.run import load_run
+
+    results = load_run(arguments.run).evaluate(arguments.table)
+    if not arguments.per_class:
+        results = _without_classes(results)
+    return Outcome(results, text.scores(results))
+
+
+def predict(arguments: Namespace) -> Outcome:
+    from relvit_keras.data.checks import image_problems
+    from relvit_keras.data.table import read_table
+    from relvit_keras.training.run import load_run
+
+    if bool(arguments.images) == bool(arguments.table):
+        raise InputError("give either images or --table")
+    run, images = load_run(arguments.run), arguments.images
+    if arguments.table:
+        table = read_table(arguments.table, need_labels=False)
+        if problems := image_problems(table, table.records):
+            raise InputError(*problems)
+        images = [row.image for row in table.records]
+    results = run.predict(images, top=arguments.top)
+    return Outcome(results, text.predictions(results))
+
+
+def _train(table: Table, settings: Settings, out: Path, resume: bool) -> Path:
+    from relvit_keras.data.checks import require_trainable, table_warnings
+
+    # The quick refusals first, and all of them before the backend loads.
+    settings = settings.for_table(table)
+    RunFolder(out).admit(table, settings, resume)
+    require_trainable(table)
+    for warning in table_warnings(table):
+        print(f"warning: {warning}", file=sys.stderr)
+    print(text.plan(table, settings), file=sys.stderr)
+
+    from relvit_keras.training import photos
+
+    photos.train(table, settings, out, resume)
+    return out
+
+
+def _settings(arguments: Namespace) -> Settings:
+    names = [field.name for field in fields(Settings) if field.name in arguments]
+    return Settings(**{name: getattr(arguments, name) for name in names})
+
+
+def _without_classes(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {
+        split: {name: value for name, value in scores.items() if name != "per_class"}
+        for split, scores in results.items()
+    }

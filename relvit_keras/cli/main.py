@@ -1,0 +1,41 @@
+"""The entry point."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+
+from relvit_keras.cli import commands
+from relvit_keras.cli.arguments import BACKENDS, build_parser
+from relvit_keras.errors import InputError, require_choice
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0, 1 for input that can't be used, or 2 for a wrong flag."""
+    arguments = build_parser().parse_args(argv)
+    try:
+        if "backend" in arguments:
+            _choose_backend(arguments.backend)
+        # Standard output holds the result alone, whatever a library prints.
+        with redirect_stdout(sys.stderr):
+            outcome = getattr(commands, arguments.command)(arguments)
+    except (InputError, OSError, ImportError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    print(json.dumps(outcome.result, indent=1) if arguments.json else outcome.text)
+    return int(outcome.failed)
+
+
+def _choose_backend(flag: str | None) -> None:
+    name = flag or os.environ.get("KERAS_BACKEND") or "tensorflow"
+    require_choice("KERAS_BACKEND", name, BACKENDS)
+    if find_spec(name) is None:
+        raise InputError(f"the {name} backend is not installed: pip install {name}")
+    os.environ["KERAS_BACKEND"] = name
+    # TensorFlow's start-up notes would bury the command's own.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -1,0 +1,146 @@
+"""The files of a run folder. Importing this loads no backend."""
+
+import json
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from relvit_keras import __version__
+from relvit_keras.data.records import Table
+from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
+from relvit_keras.training.settings import Settings
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Paths in a run, and the files that describe it. `docs/runs.md` gives the format."""
+
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def rows(self) -> Path:
+        return self.path / "rows.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.keras"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.json"
+
+    def admit(self, table: Table, settings: Settings, resume: bool) -> bool:
+        """Refuse a run that can't start or go on here. Returns whether it would go on."""
+        resuming = resume and self.manifest.exists()
+        if resuming:
+            self._require_same(table, settings)
+        else:
+            self.require_unused(table)
+        return resuming
+
+    def require_unused(self, table: Table | None = None) -> None:
+        """Refuse a folder that holds anything, but for a subfolder with the table in it."""
+        if self.manifest.exists():
+            raise InputError(
+                f"{self.path} already holds a run, and a run is never overwritten. Choose another "
+                "folder, or continue this one with --resume"
+            )
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file; a run needs a new or empty folder")
+        allowed = table.source.parents if table else ()
+        if any(Path(os.path.abspath(entry)) not in allowed for entry in self.path.glob("*")):
+            raise InputError(f"{self.path} is not empty; a run needs a new or empty folder")
+
+    def _require_same(self, table: Table, settings: Settings) -> None:
+        """Refuse to resume with anything but the settings and rows that the run began with."""
+        before = asdict(Settings(**self.read_manifest()["settings"]))
+        changes = [
+            f"{self.path} began with {name} {before[name]!r}, not {value!r}"
+            for name, value in asdict(settings).items()
+            if value != before[name] and name != "jit"
+        ]
+        if not changes and self._rows_text(table) != self.rows.read_text(encoding="utf-8"):
+            changes = [f"{table.source}: its rows differ from those in {self.rows}"]
+        if changes:
+            raise InputError(*changes)
+
+    def create(self, table: Table, settings: Settings, backend: str) -> None:
+        self.require_unused(table)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.rows.open("x", encoding="utf-8") as file:  # Of two at once, only one gets past.
+            file.write(self._rows_text(table))
+        versions = {"relvit_keras": __version__, "python": platform.python_version()}
+        for name in ("keras", "keras-hub", "tensorflow", "jax", "torch", "numpy", "pillow"):
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "table": str(table.source),
+            "backend": backend,
+            "settings": asdict(settings),
+            "versions": versions,
+            "labels": table.labels,
+            "concepts": table.concepts,
+        }
+        write_json(self.manifest, manifest)
+
+    def read_manifest(self) -> dict[str, Any]:
+        if not self.manifest.is_file():
+            raise InputError(f"{self.path} is not a run: it has no {self.manifest.name}")
+        manifest = read_json(self.manifest)
+        if (version := manifest.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"{self.manifest}: its format version is {version}, and this release reads "
+                f"{FORMAT_VERSION}. Upgrade relvit-keras"
+            )
+        return manifest
+
+    def _rows_text(self, table: Table) -> str:
+        """The table with its splits settled, as JSON Lines that `load_table` reads."""
+        inside = os.path.abspath(self.path) + os.sep  # Images in the run move with it.
+        rows = (
+            {
+                "image": row.image.removeprefix(inside),
+                "labels": row.labels,
+                "concepts": row.concepts,
+                "split": row.split,
+            }
+            for row in table.records
+        )
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` once it is whole."""
+    partial = path.with_name(f".partial.{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
