@@ -17,6 +17,7 @@ MODES: dict[str, tuple[tuple[str, str], ...]] = {
 }
 QUEUE_SIZE = 10
 POS_WEIGHT = 10.0
+BACKENDS = ("tensorflow", "jax", "torch")
 MODELS = ("classifier",)
 HEADS = ("flat", "factored")
 POOLINGS = ("max", "mean", "class", "class+mean")

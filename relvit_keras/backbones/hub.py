@@ -60,10 +60,7 @@ def load(
             f"{name} is a {type(original).__name__}, not a ViT, DINOv2, Swin or ResNet. Load it "
             "with KerasHub and wrap it in relvit_keras.backbones.Backbone"
         )
-    if image_size % multiple:
-        raise InputError(
-            f"{name} needs an image size that is a multiple of {multiple}; got {image_size}"
-        )
+    sources.require_multiple(name, image_size, multiple)
 
     side = None if isinstance(original, ResNetBackbone) else image_size
     changes |= {"image_shape": (side, side, 3), "dtype": keras.dtype_policies.get(dtype)}
@@ -128,7 +125,8 @@ def block_groups(extractor: keras.Model) -> list[list[keras.Layer]]:
         groups = [[block] for block in encoder.encoder_layers]
         groups[-1].append(encoder.layer_norm)
     elif isinstance(extractor, SwinTransformerBackbone):
-        groups, entry = [], []
+        groups = []
+        entry: list[keras.Layer] = []
         for stage in extractor.stages:
             first, *rest = stage.blocks
             groups += [[*entry, first], *([block] for block in rest)]

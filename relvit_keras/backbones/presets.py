@@ -72,8 +72,7 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
 
     path = sources.local_copy(name, load_weights)
     if path.is_file() and path.suffix == ".keras":
-        # This mean and std undo the division by 255.
-        return Backbone(load_model(path, compile=False), std=(1 / 255,) * 3, image_size=image_size)
+        return _saved_extractor(path, image_size, dtype)
     if path.is_file() and path.suffix in _PVT_FILES:
         weights = pvt_weights.read_weights(path)
         sizes = sources.PVT_SIZES["pvt_v2_b2"] | pvt_weights.architecture_of(weights, path)
@@ -96,11 +95,26 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
     return hub.load(name, path if path.is_dir() else None, image_size, load_weights, dtype)
 
 
+def _saved_extractor(path: Path, image_size: int, dtype: Any) -> Backbone:
+    try:
+        # This deviation undoes the division by 255.
+        backbone = Backbone(
+            load_model(path, compile=False), std=[1 / 255] * 3, image_size=image_size
+        )
+        backbone(keras.KerasTensor((None, image_size, image_size, 3)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: not a backbone for {image_size} px images: {error}") from error
+    if dtype and keras.dtype_policies.get(dtype).name != backbone.dtype_policy.name:
+        raise InputError(
+            f"{path} keeps the dtype it was saved with, {backbone.dtype_policy.name}, not {dtype}"
+        )
+    return backbone
+
+
 def _pvt(
     sizes: dict[str, Any], normalization: Sequence[Any], image_size: int, dtype: Any
 ) -> Backbone:
-    if image_size < 32:
-        raise InputError(f"PVTv2 needs an image size of at least 32; got {image_size}")
+    sources.require_pvt_size(image_size)
     mean, std = normalization
     return Backbone(PVTv2(**sizes, dtype=dtype, name="pvt_v2"), mean, std, image_size=image_size)
 

@@ -123,7 +123,7 @@ class PVTv2(keras.Model):
 
     def block_groups(self) -> list[list[keras.Layer]]:
         """Each block, with the embedding before it and the norm after it where it ends a stage."""
-        groups = []
+        groups: list[list[keras.Layer]] = []
         for stage in self.stages:
             own = [[block] for block in stage.blocks]
             if groups:

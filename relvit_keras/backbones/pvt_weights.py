@@ -35,7 +35,7 @@ def read_weights(path: Path) -> Weights:
     weights = {}
     for name, array in _read_arrays(path).items():
         for pattern, replacement in _RENAMES:
-            name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+            name = re.sub(pattern, replacement, name)
         weights[name] = array
     for name in [name for name in weights if ".key." in name]:
         if (partner := name.replace(".key.", ".value.")) in weights:

@@ -45,7 +45,7 @@ def local_copy(name: str, with_weights: bool) -> Path:
     try:
         patterns = _CONFIGS + _WEIGHTS * with_weights
         return Path(huggingface_hub.snapshot_download(name[5:], allow_patterns=patterns))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # It passes on its HTTP library's errors, which share no base.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{name}: could not download it ({cause}). Check the name and the connection, or give "
@@ -67,7 +67,10 @@ def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
-    """(tokens, channels) for one image, or None where only building the model would tell."""
+    """(tokens, channels) for one image, or None where only building the model would tell.
+
+    Raises `InputError` for a size that the backbone can't take.
+    """
     if name in PVT_SIZES:
         config = {"model_type": "pvt_v2", "hidden_sizes": PVT_SIZES[name]["widths"]}
     elif name == DEFAULT:  # So that `relvit check` works offline.
@@ -79,15 +82,31 @@ def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
 
     match config:
         case {"model_type": "pvt_v2", "hidden_sizes": [*widths]}:
+            require_pvt_size(image_size)
             return _ceil(image_size, 2 ** (len(widths) + 1)) ** 2, widths[-1]
         case {"model_type": "swin", "embed_dim": int(width), "depths": [*depths]}:
             growth = 2 ** (len(depths) - 1)
-            return _ceil(image_size, 4 * growth) ** 2, width * growth
+            stride = config["patch_size"] * growth
+            require_multiple(name, image_size, stride * config["window_size"])
+            return (image_size // stride) ** 2, width * growth
         case {"patch_size": int(patch), "hidden_size": int(width)}:
+            require_multiple(name, image_size, patch)
             return (image_size // patch) ** 2, width
         case {"architecture": str(kind), "num_features": int(width)} if kind.startswith("resnet"):
             return _ceil(image_size, 32) ** 2, width
     return None
+
+
+def require_pvt_size(image_size: int) -> None:
+    if image_size < 32:
+        raise InputError(f"PVTv2 needs an image size of at least 32; got {image_size}")
+
+
+def require_multiple(name: str, image_size: int, multiple: int) -> None:
+    if image_size % multiple:
+        raise InputError(
+            f"{name} needs an image size that is a multiple of {multiple}; got {image_size}"
+        )
 
 
 def _ceil(size: int, stride: int) -> int:

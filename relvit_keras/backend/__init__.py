@@ -1,32 +1,29 @@
 """All that differs between TensorFlow, JAX and PyTorch. Not public.
 
-Each backend's module has the same three names:
+Each backend's module has the same names:
 
 - `Steps`, a `keras.Model` whose train step calls `_after_update(updated)` once the optimizer
-  has run, where `updated` says whether it moved the weights.
-- `write_rows(variable, indices, rows)`, which overwrites rows without copying the others.
+  has run, where `updated` says whether it moved the weights; and whose test step passes its logs
+  through `_evaluation_logs`.
+- `read_rows(variable, indices)` and `write_rows(variable, indices, rows)`, which copy
+  no other rows.
+- `outside_trace()`, a context in which new variables get their values at once.
 - `compiling_for_cpu()`, true while XLA is tracing for a CPU.
 """
 
+from importlib import import_module
+from typing import Any
+
 import keras
 
-if keras.backend.backend() == "tensorflow":
-    from relvit_keras.backend.tensorflow import Steps, compiling_for_cpu, write_rows
-elif keras.backend.backend() == "jax":
-    from relvit_keras.backend.jax import (  # type: ignore[assignment]
-        Steps,
-        compiling_for_cpu,
-        write_rows,
-    )
-elif keras.backend.backend() == "torch":
-    from relvit_keras.backend.torch import (  # type: ignore[assignment]
-        Steps,
-        compiling_for_cpu,
-        write_rows,
-    )
-else:
-    raise ImportError(
-        f"relvit_keras runs on tensorflow, jax or torch; KERAS_BACKEND is {keras.backend.backend()}"
-    )
+from relvit_keras.choices import BACKENDS
+from relvit_keras.errors import require_choice
 
-__all__ = ["Steps", "compiling_for_cpu", "write_rows"]
+require_choice("KERAS_BACKEND", keras.backend.backend(), BACKENDS)
+_module = import_module(f"{__name__}.{keras.backend.backend()}")
+
+Steps: Any = _module.Steps
+read_rows = _module.read_rows
+write_rows = _module.write_rows
+outside_trace = _module.outside_trace
+compiling_for_cpu = _module.compiling_for_cpu

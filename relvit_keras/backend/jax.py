@@ -1,6 +1,7 @@
 """The JAX backend, whose steps take the state and return the next one."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -32,6 +33,13 @@ class Steps(keras.Model):
     def _count_updates(self, optimizer_state: Sequence[Tensor]) -> Tensor:
         with keras.StatelessScope(zip(self.optimizer.variables, optimizer_state, strict=True)):
             return ops.convert_to_tensor(self.optimizer.iterations)
+
+
+outside_trace = nullcontext
+
+
+def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
+    return variable.value[indices]
 
 
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:

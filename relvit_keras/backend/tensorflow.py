@@ -1,19 +1,17 @@
 """The TensorFlow backend."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from relvit_keras._typing import Tensor
 from relvit_keras.backend.stateful import StatefulSteps
 
+Steps = StatefulSteps
+outside_trace = tf.init_scope
 
-class Steps(StatefulSteps):
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        # Build before the first step, as the other backends do. Inside it, XLA can't create a
-        # teacher from a student's values, and the step would be traced twice.
-        self._symbolic_build(iterator=iterator, data_batch=data_batch)
+
+def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
+    return tf.gather(variable.value, indices)  # `ops.take` would first copy the whole variable.
 
 
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:

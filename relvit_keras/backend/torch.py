@@ -1,6 +1,7 @@
 """The PyTorch backend."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -43,6 +44,13 @@ def _last(results: list[Any]) -> Any:
 
 def _joined(results: list[Any]) -> Any:
     return keras.tree.map_structure(lambda *parts: ops.concatenate(parts), *results)
+
+
+outside_trace = nullcontext
+
+
+def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
+    return variable.value.index_select(0, indices.long())
 
 
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:

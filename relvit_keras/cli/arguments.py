@@ -1,13 +1,12 @@
 """The commands and their flags."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from relvit_keras import __version__, choices
 from relvit_keras.training.settings import Settings
-
-BACKENDS = ("tensorflow", "jax", "torch")
 
 # A flag for each field of `Settings`: its help, and how argparse reads it.
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -52,7 +51,7 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build_parser() -> ArgumentParser:
+def parse_arguments(argv: Sequence[str]) -> Namespace:
     parser = ArgumentParser("relvit", description="Train and use concept-guided vision models.")
     parser.add_argument("--version", action="version", version=f"relvit-keras {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -62,7 +61,7 @@ def build_parser() -> ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.add_argument(
-            "--backend", choices=BACKENDS, help="default: $KERAS_BACKEND, else tensorflow"
+            "--backend", choices=choices.BACKENDS, help="default: $KERAS_BACKEND, else tensorflow"
         )
         return sub
 
@@ -94,7 +93,11 @@ def build_parser() -> ArgumentParser:
     predict.add_argument("images", metavar="IMAGE", nargs="*")
     predict.add_argument("--table", help="predict for each row of this, instead")
     predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
-    return parser
+
+    if not argv or argv[0] not in subparsers.choices:
+        return parser.parse_args(argv)  # Prints the help, the version or the usage, and exits.
+    # Only a parser with no subcommands lets flags stand between its positional arguments.
+    return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
 
 
 def _add_settings(parser: ArgumentParser, *names: str) -> None:

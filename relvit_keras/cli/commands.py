@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from relvit_keras.backbones.sources import token_shape
 from relvit_keras.cli import text
 from relvit_keras.data.records import TEST, Table
 from relvit_keras.errors import InputError
@@ -66,7 +67,7 @@ def evaluate(arguments: Namespace) -> Outcome:
 
 
 def predict(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.checks import image_problems
+    from relvit_keras.data.checks import require_images
     from relvit_keras.data.table import read_table
     from relvit_keras.training.run import load_run
 
@@ -75,8 +76,7 @@ def predict(arguments: Namespace) -> Outcome:
     run, images = load_run(arguments.run), arguments.images
     if arguments.table:
         table = read_table(arguments.table, need_labels=False)
-        if problems := image_problems(table, table.records):
-            raise InputError(*problems)
+        require_images(table, table.records)
         images = [row.image for row in table.records]
     results = run.predict(images, top=arguments.top)
     return Outcome(results, text.predictions(results))
@@ -88,6 +88,7 @@ def _train(table: Table, settings: Settings, out: Path, resume: bool) -> Path:
     # The quick refusals first, and all of them before the backend loads.
     settings = settings.for_table(table)
     RunFolder(out).admit(table, settings, resume)
+    token_shape(settings.backbone, settings.image_size)  # Refuses a size that doesn't suit it.
     require_trainable(table)
     for warning in table_warnings(table):
         print(f"warning: {warning}", file=sys.stderr)

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 
+from relvit_keras.choices import BACKENDS
 from relvit_keras.cli import commands
-from relvit_keras.cli.arguments import BACKENDS, build_parser
+from relvit_keras.cli.arguments import parse_arguments
 from relvit_keras.errors import InputError, require_choice
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 for input that can't be used, or 2 for a wrong flag."""
-    arguments = build_parser().parse_args(argv)
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
-        if "backend" in arguments:
+        if arguments.command != "check":
             _choose_backend(arguments.backend)
         # Standard output holds the result alone, whatever a library prints.
         with redirect_stdout(sys.stderr):

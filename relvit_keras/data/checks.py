@@ -16,11 +16,16 @@ def require_trainable(table: Table) -> None:
         raise InputError(*problems)
 
 
+def require_images(table: Table, records: Sequence[Record]) -> None:
+    if problems := _image_problems(table, records):
+        raise InputError(*problems)
+
+
 def training_problems(table: Table) -> list[str]:
-    return _split_problems(table) + _leaks(table) + image_problems(table, table.records)
+    return _split_problems(table) + _leaks(table) + _image_problems(table, table.records)
 
 
-def image_problems(table: Table, records: Sequence[Record]) -> list[str]:
+def _image_problems(table: Table, records: Sequence[Record]) -> list[str]:
     """A message for each of `records` whose image is missing or can't be decoded whole."""
     paths = list(dict.fromkeys(record.image for record in records))
     with ThreadPoolExecutor() as pool:

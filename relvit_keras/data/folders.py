@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from relvit_keras.data.records import TRAIN, Record
+from relvit_keras.data.records import TRAIN, Record, split_name
 from relvit_keras.errors import InputError
 
 # Pillow can't open these unaided. Listing them turns a silent omission into a reported problem.
@@ -13,11 +13,10 @@ _PHONE_SUFFIXES = {".heic", ".heif"}
 
 def read_class_folders(root: Path, default_split: str) -> tuple[Record, ...]:
     """Read `root/CLASS/image`, or `root/SPLIT/CLASS/image` where `root/train` holds folders."""
-    top = _visible(root, "*")
-    if any(path.name.lower() == TRAIN and _subfolders(path) for path in top if path.is_dir()):
-        splits = [(folder, folder.name.lower()) for folder in _subfolders(root)]
-    else:
-        splits = [(root, default_split)]
+    top = _subfolders(root)
+    splits = [(root, default_split)]
+    if any(split_name(folder.name) == TRAIN and _subfolders(folder) for folder in top):
+        splits = [(folder, split_name(folder.name)) for folder in top]
 
     suffixes = _PHONE_SUFFIXES | {
         suffix
@@ -38,6 +37,11 @@ def read_class_folders(root: Path, default_split: str) -> tuple[Record, ...]:
     if not records:
         raise InputError(
             f"{root}: no images in class folders; give a table's file, or such a folder"
+        )
+    if not any(Path(row.image).parent.name in row.labels for row in records):
+        problems.append(
+            f"{root}: every image is deeper than CLASS/image, as {records[0].image} is, so which "
+            "folders are the classes? Give their parent, or name the training folder 'train'"
         )
     if problems:
         raise InputError(*problems)

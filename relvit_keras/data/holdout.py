@@ -19,23 +19,35 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
     gets at least one held-out image if it can, and none loses its last training image.
     """
     units = _units([record for record in records if record.split == TRAIN])
-    classes = [{label for row in unit for label in row.labels or [_UNLABELLED]} for unit in units]
+    sizes = [
+        Counter(label for row in unit for label in row.labels or [_UNLABELLED]) for unit in units
+    ]
+    totals: Counter[str] = Counter()
     holders = defaultdict(list)
     for index in np.random.default_rng(seed).permutation(len(units)):
-        for label in classes[index]:
+        totals.update(sizes[index])
+        for label in sizes[index]:
             holders[label].append(index)
 
     held: set[int] = set()
     taken: Counter[str] = Counter()
-    for label in sorted(holders, key=lambda name: (len(holders[name]), name)):
-        wanted = max(1, round(share * len(holders[label])))
+
+    def take(index: int) -> None:
+        leaves_one = all(taken[name] + size < totals[name] for name, size in sizes[index].items())
+        if leaves_one and index not in held:
+            held.add(index)
+            taken.update(sizes[index])
+
+    for label in sorted(totals, key=lambda name: (totals[name], name)):
+        wanted = max(1, round(share * totals[label]))
         for index in holders[label]:
-            if taken[label] >= wanted:
+            if taken[label] + sizes[index][label] <= wanted:
+                take(index)
+        # Where every group is larger than the share, the smallest will have to do.
+        for index in sorted(holders[label], key=lambda index: len(units[index])):
+            if taken[label]:
                 break
-            leaves_one = all(taken[name] + 1 < len(holders[name]) for name in classes[index])
-            if leaves_one and index not in held:
-                held.add(index)
-                taken.update(classes[index])
+            take(index)
 
     images = {row.image for index in held for row in units[index]}
     return tuple(

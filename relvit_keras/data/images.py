@@ -45,16 +45,19 @@ def open_image(image: ImageLike) -> Image.Image:
             return _upright_rgb(picture)
     except UnidentifiedImageError as error:
         raise InputError(f"{image}: not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise InputError(f"{image}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _upright_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode in ("I", "F"):
+        raise InputError("its 32-bit pixels have no set range; save it with 8 or 16 bits")
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale.
+    if picture.mode.startswith("I;16"):  # `convert` would clip these, not scale them.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.mode == "P":
-        picture = picture.convert("RGBA")
+    if picture.has_transparency_data:  # What lies under a clear pixel is often black, like the ink.
+        paper = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
@@ -63,6 +66,8 @@ def _from_array(pixels: NDArray[Any]) -> Image.Image:
         pixels = pixels[..., 0]
     if pixels.ndim != 2 and pixels.shape[2:] not in ((3,), (4,)):
         raise InputError(f"an image must be (H, W), (H, W, 3) or (H, W, 4); got {pixels.shape}")
+    if pixels.dtype.kind == "f" and 0 < pixels.max() <= 1:
+        raise InputError("pixels must run from 0 to 255; these seem to run from 0 to 1")
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32).round().clip(0, 255).astype(np.uint8)
-    return Image.fromarray(pixels).convert("RGB")
+    return _upright_rgb(Image.fromarray(pixels))

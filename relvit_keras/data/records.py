@@ -64,6 +64,11 @@ class Table:
         return f"Table({str(self.source)!r}, {len(self)} rows, splits={self.splits})"
 
 
+def split_name(text: str) -> str:
+    """`Train`, `VAL` and `Test` are the usual splits. Any other name stays as typed."""
+    return text.lower() if text.lower() in (TRAIN, VAL, TEST) else text
+
+
 def locate(source: Path, line: int | None) -> str:
     """The start of a message about one row."""
     return str(source) if line is None else f"{source}, row {line}"

@@ -10,7 +10,7 @@ from typing import Any
 
 from relvit_keras.data.folders import read_class_folders
 from relvit_keras.data.holdout import hold_out
-from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate
+from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate, split_name
 from relvit_keras.errors import InputError
 
 _COLUMNS = ("image", "labels", "split", "concepts", "group")
@@ -103,7 +103,7 @@ def _delimited_rows(source: Path, text: str, required: Collection[str]) -> _Rows
             else:
                 yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        yield next_line, f"{error}; look for an unmatched quotation mark"
+        yield next_line, f"{error}; look for an unmatched quotation mark, or a space after one"
 
 
 def _json_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
@@ -143,7 +143,7 @@ def _record(cells: Mapping[str, Any], folder: Path, default_split: str, line: in
         image=os.path.normpath(os.path.join(folder, image.replace("\\", "/"))),
         labels=labels,
         concepts=_names(cells["concepts"], "concepts") if "concepts" in cells else labels,
-        split=_text(cells.get("split"), "split").lower() or default_split,
+        split=split_name(_text(cells.get("split"), "split")) or default_split,
         group=_text(cells.get("group"), "group"),
         line=line,
     )

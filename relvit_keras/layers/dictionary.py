@@ -94,7 +94,7 @@ class ConceptFeatureDictionary(keras.layers.Layer):
         draw = keras.random.uniform(ops.shape(ids), dtype="float32", seed=self.seed_generator)
         age = ops.sum(ops.cast(bounds < draw[:, None] * bounds[:, -1:], "int32"), axis=1)
 
-        stored = ops.take(self.slots, self._row(ids, writes - 1 - age), axis=0)
+        stored = backend.read_rows(self.slots, self._row(ids, writes - 1 - age))
         return ops.where(filled[:, None, None] > 0, ops.cast(stored, features.dtype), features)
 
     def write(self, features: Tensor, concept_ids: Tensor) -> None:

@@ -37,6 +37,6 @@ def summarize(
         "protocol": "sklearn",
         "chance": float(100 * targets[:, scored].mean()) if scored.any() else None,
         "rows": len(targets),
-        "per_class": {labels[i]: float(precisions[i]) for i in np.flatnonzero(scored)},
-        "no_positives": [labels[i] for i in np.flatnonzero(~scored)],
+        "per_class": {labels[i]: float(precisions[i]) for i in np.flatnonzero(scored).tolist()},
+        "no_positives": [labels[i] for i in np.flatnonzero(~scored).tolist()],
     }

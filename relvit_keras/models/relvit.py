@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import keras
+from keras.layers import TorchModuleWrapper
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
@@ -13,8 +14,6 @@ from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.models import wrapping
 from relvit_keras.models.auxiliary import AuxiliaryTasks
-
-_TRAINING_KEYS = ("views", "concepts")
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -110,11 +109,12 @@ class RelViT(backend.Steps):
             "seed": seed,
         }
         self._backbone_path = wrapping.backbone_path(model, backbone) if terms else []
+        self._saved_positions: list[int] | None = None
         self.auxiliary: Any = None
         if not terms:
             return
 
-        self._require_trainable_backbone()
+        self._require_teachable_backbone()
         dictionary = None
         if any(source == "concept" for source, _ in terms):
             dictionary = ConceptFeatureDictionary(
@@ -134,21 +134,27 @@ class RelViT(backend.Steps):
 
     def build(self, input_shape: Shape | Mapping[str, Shape]) -> None:
         shapes = {key: (None, *shape[1:]) for key, shape in _as_batch(input_shape).items()}
-        task_shapes = {key: shape for key, shape in shapes.items() if key not in _TRAINING_KEYS}
-        self._task_keys = wrapping.input_keys(self.task_model, task_shapes)
-        if self.auxiliary is not None and not self.auxiliary.built:
+        # The teacher copies the student's values, which XLA can't do while it traces a step.
+        with backend.outside_trace():
+            self._task_keys = wrapping.input_keys(self.task_model, _for_task(shapes))
+            if self.auxiliary is None or self.auxiliary.built:
+                return
             views = shapes.get("views")
-            self.auxiliary.build(self._tokens_shape(views[2:] if views else shapes["image"][1:]))
-            self._require_trainable_backbone()
-            self.auxiliary.follow(self._backbone(), getattr(self, "_saved_positions", None))
-            self._build_dictionary(views)
+            tokens_shape = self._tokens_shape(views[2:] if views else shapes["image"][1:])
+            self._require_teachable_backbone()
+            self.auxiliary.build(tokens_shape)
+            self.auxiliary.follow(self._backbone(), self._saved_positions)
+            if views and self.auxiliary.dictionary is not None:
+                self.auxiliary.dictionary.build(tokens_shape)
 
     def call(self, inputs: Tensor | Mapping[str, Tensor], training: bool | None = None) -> Tensor:
         batch = _as_batch(inputs)
-        if "views" in batch and self.auxiliary is not None:
+        dictionary = self.auxiliary and self.auxiliary.dictionary
+        if "views" in batch and dictionary and not dictionary.built:
             # A model that predicted before it trained only now learns the size of the views.
-            self._build_dictionary(tuple(batch["views"].shape))
-        return self.task_model(wrapping.pick(batch, self._task_keys), training=training)
+            with backend.outside_trace():
+                dictionary.build(self._tokens_shape(tuple(batch["views"].shape[2:])))
+        return self.task_model(wrapping.pick(_for_task(batch), self._task_keys), training=training)
 
     def compute_loss(
         self,
@@ -187,13 +193,11 @@ class RelViT(backend.Steps):
     def _tokens_shape(self, image_shape: Shape) -> Shape:
         return as_tokens(self._backbone()(keras.KerasTensor((None, *image_shape)))).shape
 
-    def _build_dictionary(self, views_shape: Shape | None) -> None:
-        dictionary = self.auxiliary.dictionary
-        if views_shape and dictionary is not None and not dictionary.built:
-            dictionary.build(self._tokens_shape(views_shape[2:]))
-
-    def _require_trainable_backbone(self) -> None:
+    def _require_teachable_backbone(self) -> None:
         backbone = self._backbone()
+        if any(isinstance(part, TorchModuleWrapper) for part in backbone._flatten_layers()):
+            # It reads its own parameters, so the teacher's could not stand in for them.
+            raise InputError("the backbone holds a torch.nn.Module; it must be of Keras layers")
         if backbone.weights and not any(weight.trainable for weight in backbone.weights):
             raise InputError(
                 "the backbone is wholly frozen, so the auxiliary losses could change nothing: "
@@ -238,6 +242,10 @@ class RelViT(backend.Steps):
         self.build(config["input_shape"])
         if config.get("dictionary") and not self.auxiliary.dictionary.built:
             self.auxiliary.dictionary.build_from_config(config["dictionary"])
+
+
+def _for_task(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key not in ("views", "concepts")}
 
 
 def _as_batch(inputs: Any) -> Mapping[str, Any]:

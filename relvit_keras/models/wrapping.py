@@ -48,12 +48,14 @@ def layer_at(model: keras.Model, path: Sequence[int]) -> keras.Layer:
 
 
 def input_keys(model: keras.Model, shapes: Mapping[str, Shape]) -> Any:
-    """The batch's keys, in the structure that `model` takes: one key, a list or a dict."""
-    every_key = {key: key for key in shapes}
+    """The batch's keys, in the structure that `model` takes: one key, a list or a dict.
+
+    None stands for a dict of whatever each batch holds.
+    """
     declared = getattr(model, "input", None) if isinstance(model, keras.Function) else None
     if declared is None:  # Subclassed or Sequential: it declares nothing.
         bare = list(shapes) == ["image"] and _takes_a_tensor(model, shapes["image"])
-        return "image" if bare else every_key
+        return "image" if bare else None
     if not isinstance(declared, Mapping) and len(model.inputs) == 1:
         return keras.tree.map_structure(lambda _: "image", declared)
 
@@ -73,13 +75,15 @@ def _takes_a_tensor(model: keras.Model, image_shape: Shape) -> bool:
         if not model.built and type(model).build is not keras.Model.build:
             model.build(image_shape)
         model.compute_output_spec(keras.KerasTensor(image_shape))
-    except (TypeError, IndexError, AttributeError):
+    except Exception:  # How it fails is up to its code and the backend.
         return False
     return True
 
 
 def pick(batch: Mapping[str, Tensor], keys: Any) -> Any:
     """The batch's values, arranged as `input_keys` said."""
+    if keys is None:
+        return batch
     if isinstance(keys, str):
         return batch[keys]
     return (

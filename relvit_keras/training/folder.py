@@ -1,5 +1,6 @@
 """The files of a run folder. Importing this loads no backend."""
 
+import hashlib
 import json
 import os
 import platform
@@ -50,20 +51,20 @@ class RunFolder:
         return self.path / "metrics.json"
 
     def admit(self, table: Table, settings: Settings, resume: bool) -> bool:
-        """Refuse a run that can't start or go on here. Returns whether it would go on."""
-        resuming = resume and self.manifest.exists()
-        if resuming:
-            self._require_same(table, settings)
-        else:
+        """Refuse a run that can't start or go on here. Returns whether it has a checkpoint."""
+        if not (resume and self.manifest.exists()):
             self.require_unused(table)
-        return resuming
+        elif self.model.exists():
+            self._require_same(table, settings)
+        # Else no epoch finished, so there is nothing to lose, and it starts over with any settings.
+        return resume and self.checkpoint.exists()
 
     def require_unused(self, table: Table | None = None) -> None:
         """Refuse a folder that holds anything, but for a subfolder with the table in it."""
         if self.manifest.exists():
             raise InputError(
                 f"{self.path} already holds a run, and a run is never overwritten. Choose another "
-                "folder, or continue this one with --resume"
+                "folder, or continue this one with train --resume"
             )
         if self.path.is_file():
             raise InputError(f"{self.path} is a file; a run needs a new or empty folder")
@@ -80,15 +81,13 @@ class RunFolder:
             if value != before[name] and name != "jit"
         ]
         if not changes and self._rows_text(table) != self.rows.read_text(encoding="utf-8"):
-            changes = [f"{table.source}: its rows differ from those in {self.rows}"]
+            changes = [f"{table.source}: its rows or images differ from those in {self.rows}"]
         if changes:
             raise InputError(*changes)
 
     def create(self, table: Table, settings: Settings, backend: str) -> None:
-        self.require_unused(table)
         self.path.mkdir(parents=True, exist_ok=True)
-        with self.rows.open("x", encoding="utf-8") as file:  # Of two at once, only one gets past.
-            file.write(self._rows_text(table))
+        self.rows.write_text(self._rows_text(table), encoding="utf-8")
         versions = {"relvit_keras": __version__, "python": platform.python_version()}
         for name in ("keras", "keras-hub", "tensorflow", "jax", "torch", "numpy", "pillow"):
             with suppress(metadata.PackageNotFoundError):
@@ -115,6 +114,11 @@ class RunFolder:
             )
         return manifest
 
+    def splits_by_digest(self) -> dict[str, str]:
+        """The split that each image was in, by its content, which a copy or a move keeps."""
+        rows = map(json.loads, self.rows.read_text(encoding="utf-8").splitlines())
+        return {row["sha256"]: row["split"] for row in rows}
+
     def _rows_text(self, table: Table) -> str:
         """The table with its splits settled, as JSON Lines that `load_table` reads."""
         inside = os.path.abspath(self.path) + os.sep  # Images in the run move with it.
@@ -124,10 +128,16 @@ class RunFolder:
                 "labels": row.labels,
                 "concepts": row.concepts,
                 "split": row.split,
+                "sha256": digest(row.image),
             }
             for row in table.records
         )
         return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def digest(image: str) -> str:
+    with open(image, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

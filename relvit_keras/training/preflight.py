@@ -32,6 +32,8 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             "warnings": table_warnings(table),
             "problems": training_problems(table),
         }
+        if not report["problems"]:
+            settings.for_table(table)
         shape = token_shape(settings.backbone, settings.image_size)
     except InputError as error:
         report["problems"] += error.problems
@@ -39,7 +41,8 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
 
     if shape is None:
         report["warnings"].append(
-            f"{settings.backbone}: the dictionary's size is not known until the model is built"
+            f"{settings.backbone}: not checked, and the dictionary's size is unknown. Only "
+            "training can tell whether this names a backbone"
         )
     else:
         tokens, channels = shape

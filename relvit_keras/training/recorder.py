@@ -42,18 +42,22 @@ class RunRecorder(keras.callbacks.Callback):
         self._folder = RunFolder(Path(folder))
         self._table = table
         self._settings = settings.for_table(table)
-        self._resuming = self._folder.admit(table, self._settings, resume)
         self._history: checkpoint.History = []
-        if self._resuming and self._folder.checkpoint.exists():
+        if self._folder.admit(table, self._settings, resume):
             self._history = checkpoint.checkpoint_history(self._folder.checkpoint)
         done = len(self._history)
         self.epochs = range(done, done if self._out_of_patience() else self._settings.epochs or 0)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if not self._resuming:
-            self._folder.create(self._table, self._settings, keras.backend.backend())
-        elif self._history:
+        image = (self._settings.image_size, self._settings.image_size, 3)
+        if not self.model.built:  # TensorFlow would wait for the first batch.
+            self.model.build({"image": (None, *image), "views": (None, 2, *image)})
+        if not self.model.optimizer.built:
+            self.model.optimizer.build(self.model.trainable_variables)
+        if self._history:
             checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
+        else:
+            self._folder.create(self._table, self._settings, keras.backend.backend())
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._title = f"Epoch {epoch + 1}/{self._settings.epochs}"

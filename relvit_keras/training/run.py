@@ -1,6 +1,7 @@
 """A trained run: its model, predictions and scores."""
 
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,14 +14,14 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.special import expit
 
-from relvit_keras.data.checks import image_problems
+from relvit_keras.data.checks import require_images
 from relvit_keras.data.images import ImageLike, prepare_image
 from relvit_keras.data.records import TEST, TRAIN, Table, multi_hot
 from relvit_keras.data.table import read_table
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.metrics.exact import summarize
 from relvit_keras.progress import progress
-from relvit_keras.training.folder import RunFolder, write_json
+from relvit_keras.training.folder import RunFolder, digest, write_json
 from relvit_keras.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -98,12 +99,11 @@ class Run:
             the AP `per_class`, the classes with `no_positives`, and the table's
             `unknown_labels`, for which the model has no output.
         """
-        rows = read_table(self._folder.rows)
-        if table is not None:
-            rows = _with_splits_of(rows, read_table(table, default_split=""))
+        rows = read_table(table or self._folder.rows, default_split="")
+        require_images(rows, [row for row in rows.records if table or row.split != TRAIN])
+        if table:
+            rows = self._with_own_splits(rows)
         splits = [split for split in rows.splits if split != TRAIN] or [TRAIN]
-        if problems := image_problems(rows, [row for row in rows.records if row.split in splits]):
-            raise InputError(*problems)
 
         results = {}
         for split in splits:
@@ -119,6 +119,20 @@ class Run:
         results = self.evaluate()
         write_json(self._folder.metrics, results)
         return results
+
+    def _with_own_splits(self, table: Table) -> Table:
+        """Put each row that is `train` or has no split where this run had its image."""
+        known = self._folder.splits_by_digest()
+        records, trained_on = [], 0
+        for row in table.records:
+            own = known.get(digest(row.image))
+            split = (own or row.split or TEST) if row.split in ("", TRAIN) else row.split
+            trained_on += own == TRAIN != split
+            records.append(replace(row, split=split))
+        if trained_on:
+            message = f"{table.source}: the run trained on {trained_on} of its held-out images"
+            warnings.warn(message, stacklevel=3)
+        return Table(table.source, tuple(records))
 
     def _logits(self, images: Sequence[ImageLike], title: str = "Predicting") -> NDArray[Any]:
         prepare = partial(
@@ -138,15 +152,3 @@ def _as_list(images: Any) -> list[ImageLike]:
         isinstance(images, np.ndarray) and images.dtype.kind in "uif" and images.ndim < 4
     )
     return [images] if is_one else list(images)
-
-
-def _with_splits_of(run_rows: Table, table: Table) -> Table:
-    """Put each row that is `train` or has no split where the run had its image."""
-    known = {row.image: row.split for row in run_rows.records}
-    records = (
-        replace(row, split=known.get(row.image, row.split or TEST))
-        if row.split in ("", TRAIN)
-        else row
-        for row in table.records
-    )
-    return Table(table.source, tuple(records))

@@ -85,4 +85,7 @@ class Settings:
             "backbone_learning_rate": self.learning_rate / (3 if untrained else 100),
         }
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return replace(self, head=choices.choose_head(table.labels, self.head), **missing)
+        filled = replace(self, head=choices.choose_head(table.labels, self.head), **missing)
+        if "relvit" in str(filled.aux) and table.labels and not table.concepts:
+            raise InputError(f"{table.source}: the 'concepts' column is empty; fill or remove it")
+        return filled

@@ -1,0 +1,144 @@
+import keras
+import keras_hub
+import numpy as np
+import pytest
+import torch
+
+import relvit_keras as rk
+from relvit_keras.backbones import from_preset
+from relvit_keras.backbones.positions import resize_positions
+from relvit_keras.backbones.sources import token_shape
+from tests.backbones.checkpoints import random_images, save_checkpoint, transformers_tokens
+from tests.helpers import BACKEND, random_batch, small_backbone, to_numpy, values
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "prefix"),
+    [
+        ("dinov2", 32, 1),
+        ("dinov2", 80, 1),
+        ("registers", 32, 3),
+        ("vit", 32, 1),
+        ("bare_vit", 32, 1),
+        ("swin", 32, 0),
+        ("swin", 64, 0),
+    ],
+)
+def test_gives_the_tokens_of_transformers(kind, size, prefix, tmp_path):
+    images = random_images(size)
+    expected = transformers_tokens(save_checkpoint(kind, tmp_path), images)
+    first, patches = from_preset(tmp_path, size)(images, with_class_token=True)
+    np.testing.assert_allclose(to_numpy(patches), expected[:, prefix:], atol=1e-4)
+    np.testing.assert_allclose(to_numpy(first), expected[:, 0], atol=1e-4)
+    assert token_shape(str(tmp_path), size) == tuple(patches.shape[1:])
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("side", [3, 7, 12])
+def test_positions_resize_as_in_pytorch(side, antialias):
+    table = np.random.default_rng(0).normal(size=(1, 49, 5))
+    grid = torch.tensor(table).reshape(1, 7, 7, 5).permute(0, 3, 1, 2)
+    expected = torch.nn.functional.interpolate(grid, side, mode="bicubic", antialias=antialias)
+    actual = resize_positions(table, side, class_tokens=0, antialias=antialias)
+    np.testing.assert_allclose(actual, expected.flatten(2).transpose(1, 2), atol=1e-9)
+
+
+def save_resnet_preset(folder):
+    resnet = keras_hub.models.ResNetBackbone([64], [3], [64, 8], [1, 2], [1, 2], "basic_block")
+    resnet.save_to_preset(str(folder))
+    converter = keras_hub.layers.ResNetImageConverter(scale=[0.01, 0.02, 0.03], offset=-1.5)
+    converter.save_to_preset(str(folder))
+    return resnet
+
+
+def test_a_keras_hub_preset_brings_its_normalisation(tmp_path):
+    images = random_images(16)
+    expected = save_resnet_preset(tmp_path)(images * np.float32([0.01, 0.02, 0.03]) - 1.5)
+    actual = to_numpy(from_preset(tmp_path, 16)(images))
+    np.testing.assert_allclose(actual, to_numpy(expected).reshape(2, 4, 8), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocks", "trained"),
+    [
+        ("pvt", 1, ["stage4/"]),
+        ("dinov2", 2, ["layers_1/", "layers_2/", "layernorm/"]),
+        ("vit", 1, ["transformer_block_3/", "vit_encoder/ln/"]),
+        ("swin", 2, ["stage_1/", "stage_0/downsample/", "^norm/"]),
+        ("resnet", 1, ["stack1_block1_"]),
+    ],
+)
+def test_only_the_last_blocks_train_and_saving_keeps_that(kind, blocks, trained, tmp_path):
+    save_resnet_preset(tmp_path) if kind == "resnet" else save_checkpoint(kind, tmp_path)
+    backbone = from_preset(tmp_path, 32, trainable_blocks=blocks)
+    wanted = [any(part in f"^{weight.path}" for part in trained) for weight in backbone.weights]
+    before = values(backbone.weights)
+
+    model = rk.models.RelViT(rk.models.InteractionClassifier(backbone, list("abc")), 3)
+    # The decay moves even a weight with no gradient, such as the bias of a key.
+    optimizer = keras.optimizers.AdamW(0.01, weight_decay=1)
+    model.compile(optimizer, rk.losses.InteractionLoss(), run_eagerly=BACKEND == "tensorflow")
+    inputs, labels = random_batch(size=32)
+    model.train_on_batch(inputs, labels)
+    after = values(backbone.weights)
+    assert [bool(np.any(new != old)) for new, old in zip(after, before, strict=True)] == wanted
+
+    model.save(tmp_path / "model.keras")
+    loaded = rk.load_model(tmp_path / "model.keras")
+    assert [w.trainable for w in loaded.weights] == [w.trainable for w in model.weights]
+    np.testing.assert_allclose(to_numpy(loaded(inputs)), to_numpy(model(inputs)), atol=1e-5)
+
+
+@pytest.mark.parametrize("change", [-0.5, 0.5])
+def test_dinov2s_trained_positions_survive_saving(change, tmp_path):
+    save_checkpoint("dinov2", tmp_path)
+    backbone = from_preset(tmp_path, 32)
+    positions = backbone.extractor.embeddings.interpolated_position_embeddings
+    positions.assign(positions.numpy() + change)
+    backbone.save(tmp_path / "model.keras")
+    loaded = rk.load_model(tmp_path / "model.keras").extractor.embeddings
+    np.testing.assert_array_equal(
+        loaded.interpolated_position_embeddings.numpy(), positions.numpy()
+    )
+
+
+@pytest.mark.parametrize("kind", ["pvt", "dinov2", "vit", "swin"])
+def test_takes_a_dtype_policy(kind, tmp_path):
+    images = random_images(64)
+    expected = transformers_tokens(save_checkpoint(kind, tmp_path), images)
+    tokens = from_preset(tmp_path, 64, dtype="mixed_bfloat16")(images)
+    assert keras.backend.standardize_dtype(tokens.dtype) == "bfloat16"
+    error = to_numpy(keras.ops.cast(tokens, "float32")) - expected[:, -tokens.shape[1] :]
+    assert np.abs(error).mean() < 0.05
+
+
+def test_any_saved_extractor_gets_the_pixels_as_they_are(tmp_path):
+    layers, images = small_backbone(), random_images(8)
+    extractor = keras.Model(layers.inputs[0], layers.outputs[0])
+    extractor.save(tmp_path / "own.keras")
+    backbone = from_preset(tmp_path / "own.keras", 8)
+    expected = to_numpy(extractor(images)).reshape(2, 4, 6)
+    np.testing.assert_allclose(to_numpy(backbone(images)), expected, atol=1e-5)
+    assert len(backbone.trainable_weights) == 2
+    with pytest.raises(rk.InputError, match="not a backbone for 16 px images"):
+        from_preset(tmp_path / "own.keras", 16)
+    with pytest.raises(rk.InputError, match="keeps the dtype it was saved with, float32"):
+        from_preset(tmp_path / "own.keras", 8, dtype="mixed_float16")
+
+
+@pytest.mark.parametrize("size", [32, 50])
+def test_tiny_has_the_shape_that_check_reports(size):
+    tokens = from_preset("tiny", size)(random_images(size))
+    assert token_shape("tiny", size) == tuple(tokens.shape[1:])
+
+
+def test_says_what_is_wrong(tmp_path):
+    with pytest.raises(rk.InputError, match="dinov2-small: no such backbone"):
+        from_preset("dinov2-small")
+    with pytest.raises(rk.InputError, match=r"config\.json: No such file"):
+        from_preset(tmp_path)
+    with pytest.raises(rk.InputError, match="at least 32; got 16"):
+        from_preset("tiny", 16)
+    save_checkpoint("swin", tmp_path)
+    with pytest.raises(rk.InputError, match="an image size that is a multiple of 32; got 48"):
+        from_preset(tmp_path, 48)

@@ -1,0 +1,167 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+from sklearn.metrics import average_precision_score
+
+import relvit_keras as rk
+from relvit_keras.cli.main import main
+from relvit_keras.training import RunRecorder
+from tests.helpers import BACKEND, python
+
+FLAGS = ["--backbone", "tiny", "--image-size", "32", "--epochs", "2", "--trainable-blocks", "1"]
+PREDICT = "-m", "relvit_keras", "predict"
+
+
+@pytest.fixture(scope="module")
+def run(scenes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    assert main(["train", str(scenes), "--out", str(folder), *FLAGS]) == 0
+    return folder
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def scores_of(results):
+    return [{guess["label"]: guess["score"] for guess in row["predictions"]} for row in results]
+
+
+def assert_same_checkpoint(left, right):
+    actual, expected = (load_file(folder / "checkpoint.safetensors") for folder in (left, right))
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], atol=1e-5, err_msg=name)
+
+
+def test_the_folder_describes_the_run(run):
+    manifest, history = read(run / "run.json"), read(run / "history.json")
+    assert (manifest["format_version"], manifest["backend"]) == (1, BACKEND)
+    assert (manifest["settings"]["aux"], manifest["settings"]["head"]) == ("relvit", "factored")
+    assert [epoch["epoch"] for epoch in history] == [1, 2]
+    assert {"task_loss", "concept_local_loss", "teacher_entropy", "val_map"} <= history[0].keys()
+    assert list(read(run / "metrics.json")) == ["val", "test"]
+
+
+def test_evaluate_scores_what_predict_gives(relvit, run, scenes):
+    rows = rk.data.load_table(scenes).rows("test")
+    scores = scores_of(relvit("predict", run, *(row.image for row in rows), "--top", 99, "--json"))
+    expected = {
+        label: 100
+        * average_precision_score([label in row.labels for row in rows], [s[label] for s in scores])
+        for label in scores[0]
+    }
+    test = relvit("evaluate", run, "--per-class", "--json")["test"]
+    assert test["per_class"] == pytest.approx(expected)
+    assert test["map"] == pytest.approx(np.mean(list(expected.values())))
+    assert "mAP (sklearn)" in relvit("evaluate", run, "--per-class")
+
+
+def test_evaluate_takes_another_table(relvit, run, scenes, tmp_path):
+    copy = shutil.copytree(scenes.parent, tmp_path / "copy") / scenes.name
+    copy.write_text(scenes.read_text().replace(",split", ",ignored"))
+    assert relvit("evaluate", run, "--json", copy) == relvit("evaluate", run, "--json")
+    copy.write_text(scenes.read_text().replace(",train", ",test"))
+    with pytest.warns(UserWarning, match="trained on 48 of its held-out images"):
+        relvit("evaluate", run, copy)
+
+    for name in "ab":
+        shutil.copy(scenes.parent / "images/test_0000.png", tmp_path / f"{name}.png")
+    (tmp_path / "new.csv").write_text("image,labels\na.png,on:box|on:sofa\nb.png,\n")
+    ((split, scores),) = relvit("evaluate", run, tmp_path / "new.csv", "--json").items()
+    assert (split, scores["map"], scores["unknown_labels"]) == ("test", 50, ["on:sofa"])
+    assert len(scores["no_positives"]) == 11
+
+
+def test_predict_takes_paths_tables_and_pixels(relvit, run, scenes, tmp_path):
+    image = scenes.parent / "images/test_0003.png"
+    (expected,) = relvit("predict", run, "--json", image)
+    scores = [guess["score"] for guess in expected["predictions"]]
+    assert (expected["image"], len(scores)) == (str(image), 5)
+    assert scores == sorted(scores, reverse=True)
+
+    (tmp_path / "unlabelled.csv").write_text(f"image\n{image}\n")
+    assert relvit("predict", run, "--table", tmp_path / "unlabelled.csv", "--json") == [expected]
+    with Image.open(image) as picture:
+        from_pixels = rk.load_run(run).predict(np.asarray(picture))
+    assert from_pixels == [expected | {"image": 0}]
+    assert "gone.png: No such file" in relvit("predict", run, tmp_path / "gone.png", status=1)
+    assert "give either images or --table" in relvit("predict", run, status=1)
+
+
+@pytest.mark.every_backend
+def test_the_other_backends_predict_the_same(relvit, run, scenes):
+    arguments = run, "--table", scenes, "--top", 12, "--json"
+    expected = scores_of(relvit("predict", *arguments))
+    for other in sorted({"tensorflow", "jax", "torch"} - {BACKEND}):
+        actual = scores_of(json.loads(python(*PREDICT, *arguments, "--backend", other)))
+        assert actual == [pytest.approx(row, abs=1e-4) for row in expected]
+
+
+def test_an_interrupted_run_resumes_to_the_same_state(relvit, run, scenes, tmp_path, monkeypatch):
+    begin = RunRecorder.on_epoch_begin
+
+    def interrupt_the_second(recorder, epoch, logs=None):
+        if epoch == 1:
+            raise KeyboardInterrupt
+        begin(recorder, epoch, logs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecorder, "on_epoch_begin", interrupt_the_second)
+        relvit("train", scenes, "--out", tmp_path, *FLAGS, status=130)
+    assert len(read(tmp_path / "history.json")) == 1
+    relvit("train", scenes, "--out", tmp_path, *FLAGS, "--resume")
+    assert_same_checkpoint(tmp_path, run)
+
+
+def test_the_recipe_does_what_train_does(run, scenes, tmp_path):
+    assert "test: mAP (sklearn)" in python("recipes/photos.py", scenes, "--out", tmp_path, *FLAGS)
+    assert_same_checkpoint(tmp_path, run)
+
+
+def test_nothing_is_overwritten(relvit, run, scenes, tmp_path):
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    train = "train", scenes, "--out", run, *FLAGS
+    assert "already holds a run" in relvit(*train, status=1)
+    assert "already holds a run" in relvit("demo", "--out", run, status=1)
+    assert "began with batch_size 16, not 8" in relvit(
+        *train, "--resume", "--batch-size", 8, status=1
+    )
+    shorter = scenes.with_name("shorter.csv")
+    shorter.write_text("".join(scenes.read_text().splitlines(keepends=True)[:-1]))
+    assert "its rows or images differ" in relvit("train", shorter, *train[2:], "--resume", status=1)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+    (tmp_path / "thesis.txt").touch()
+    assert "is not empty" in relvit("train", scenes, "--out", tmp_path, *FLAGS, status=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--backbone", "huge"], "huge: no such backbone"),
+        (["--epochs", 0], "epochs must be above 0"),
+        (["--aux", "relvit", "--trainable-blocks", 0], "could change nothing"),
+        (["--backbone", "tiny", "--pooling", "class"], "needs a class token"),
+    ],
+)
+def test_wrong_settings_leave_no_folder(relvit, scenes, tmp_path, flags, message):
+    assert message in relvit("train", scenes, "--out", tmp_path / "run", *flags, status=1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_no_run_of_this_format_is_refused(relvit, tmp_path):
+    assert "is not a run: it has no run.json" in relvit("evaluate", tmp_path, status=1)
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    assert "its format version is 2" in relvit("evaluate", tmp_path, status=1)
+
+
+def test_the_quick_demo_learns(relvit, tmp_path):
+    scores = relvit("demo", "--quick", "--out", tmp_path / "demo", "--json")["test"]
+    assert scores["map"] > scores["chance"] + 30
+    moved = shutil.move(tmp_path / "demo", tmp_path / "moved")
+    assert relvit("evaluate", moved, "--json")["test"] == scores

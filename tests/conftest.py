@@ -1,0 +1,39 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+# The models are so small that optimising them takes far longer than running them.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+# What is built from `keras.ops` runs on every backend. The rest needs only one.
+EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in EVERY_BACKEND:
+            item.add_marker(pytest.mark.every_backend)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = os.environ.get("RELVIT_TEST_DATA")
+    if not folder:
+        pytest.skip("RELVIT_TEST_DATA, the folder of real data and reference values, is unset")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def distillation_reference(test_data):
+    return json.loads((test_data / "reference" / "distillation.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """The path of a small table of drawn scenes, with train and test rows."""
+    from relvit_keras.data.scenes import draw_scenes
+
+    return draw_scenes(tmp_path_factory.mktemp("scenes"), {"train": 60, "test": 12}, size=40)

@@ -1,0 +1,94 @@
+"""Small models, batches and processes that several test files share."""
+
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+ROOT = Path(__file__).parent.parent
+BACKEND = keras.backend.backend()
+CLASSES = 3
+to_numpy = keras.ops.convert_to_numpy
+
+
+def small_backbone(size=8, batch_norm=False, dtype=None):
+    """Pixels to (B, size / 4, size / 4, 6). Its first convolution is frozen."""
+    return keras.Sequential(
+        [
+            keras.Input((size, size, 3)),
+            layers.Rescaling(1 / 127.5, -1, dtype=dtype),
+            layers.Conv2D(4, 2, 2, trainable=False, name="frozen", dtype=dtype),
+            *([layers.BatchNormalization(momentum=0.5, dtype=dtype)] if batch_norm else []),
+            layers.Conv2D(6, 2, 2, activation="tanh", dtype=dtype),
+        ],
+        name="backbone",
+    )
+
+
+def functional_model(backbone):
+    images = keras.Input(backbone.input_shape[1:])
+    pooled = layers.GlobalAveragePooling2D()(backbone(images))
+    return keras.Model(images, layers.Dense(CLASSES)(pooled))
+
+
+def random_batch(rows=4, size=8, seed=0):
+    """Each row has one class, which is also its one concept."""
+    rng = np.random.default_rng(seed)
+    classes = np.arange(rows) % CLASSES
+    inputs = {
+        "image": rng.uniform(0, 255, (rows, size, size, 3)).astype("float32"),
+        "views": rng.uniform(0, 255, (rows, 2, size, size, 3)).astype("float32"),
+        "concepts": np.stack([np.full(rows, -1), classes], axis=1).astype("int32"),
+    }
+    return inputs, np.eye(CLASSES, dtype="float32")[classes]
+
+
+def values(variables):
+    return [np.array(variable.numpy()) for variable in variables]
+
+
+def assert_all_close(actual, expected, atol=0):
+    for left, right in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(left, right, atol=atol, rtol=0)
+
+
+def compiled(function):
+    """`function` under the backend's compiler. It must change no variable."""
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.function(function, jit_compile=True)
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(function)
+    import torch
+
+    return torch.compile(function)
+
+
+def quick_compiler():
+    """Under this `torch.compile` traces both passes, but spends no minutes on generating C++."""
+    if BACKEND != "torch" or os.environ.get("RELVIT_TEST_INDUCTOR"):
+        return nullcontext()
+    import torch
+
+    return torch.compiler.set_stance(force_backend="aot_eager")
+
+
+def python(*arguments, backend=BACKEND):
+    """Run a fresh interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"KERAS_BACKEND": backend},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import pytest
+
+from relvit_keras.metrics import MeanAveragePrecision, average_precision, mean_average_precision
+from relvit_keras.metrics.exact import summarize
+
+# Class 0 has its positives first and third, class 1 has none, and class 2 has one, second.
+TARGETS = np.array([[1, 0, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]], bool)
+SCORES = np.tile(np.float32([[3], [2], [1], [0]]), 3)
+
+
+def test_worked_example():
+    np.testing.assert_allclose(average_precision(TARGETS, SCORES), [250 / 3, np.nan, 50])
+    assert mean_average_precision(TARGETS, SCORES) == pytest.approx(200 / 3)
+    assert float(MeanAveragePrecision(3)(TARGETS, SCORES)) == pytest.approx(200 / 3)
+
+
+def test_summary_names_what_it_leaves_out():
+    summary = summarize(TARGETS, SCORES, ["a", "b", "c"])
+    assert summary["no_positives"] == ["b"]
+    assert summary["per_class"] == pytest.approx({"a": 250 / 3, "c": 50})
+    assert summary["chance"] == pytest.approx(mean_average_precision(TARGETS, 0 * SCORES))
+    assert summarize(TARGETS[3:], SCORES[3:], ["a", "b", "c"])["map"] is None
+
+
+def test_streaming_follows_the_exact_value():
+    rng = np.random.default_rng(0)
+    targets = rng.random((600, 20)) < 0.05
+    logits = (rng.normal(-6, 3, targets.shape) + 7 * targets).astype("float32")
+    metric = MeanAveragePrecision.from_config(MeanAveragePrecision(20).get_config())
+    metric.update_state(~targets, logits)
+    metric.reset_state()
+    for rows in np.split(np.arange(600), 6):
+        metric.update_state(targets[rows], logits[rows])
+    assert float(metric.result()) == pytest.approx(mean_average_precision(targets, logits), abs=0.1)
+
+
+def test_streaming_weighs_rows():
+    result = MeanAveragePrecision(3)(TARGETS, SCORES, sample_weight=np.float32([0, 1, 1, 1]))
+    assert float(result) == pytest.approx(mean_average_precision(TARGETS[1:], SCORES[1:]))
+
+
+def test_equals_the_reference_on_hico(test_data):
+    hico = json.loads((test_data / "data/hico/instances_test2015.json").read_text())
+    positive = np.zeros((len(hico["annotation"]), 600), bool)
+    for row, annotation in zip(positive, hico["annotation"], strict=True):
+        row[annotation["hoi"]] = True
+    scores = np.random.RandomState(1).standard_normal(positive.shape) + 2.5 * positive
+    kept = positive.any(axis=1)
+    expected = json.loads((test_data / "reference/scores.json").read_text())["hico"]["sklearn"]
+    actual = mean_average_precision(positive[kept], scores[kept])
+    assert actual == pytest.approx(expected["map"], abs=1e-3)
