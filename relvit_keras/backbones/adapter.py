@@ -93,6 +93,15 @@ class Backbone(keras.Model):
         return backbone
 
 
+def max_pool(tokens: Tensor) -> Tensor:
+    """(B, N, C) -> (B, C).
+
+    The gradient of `ops.max` divides by how many tokens equal the maximum. XLA may compute the
+    tokens twice, rounded differently, and then none does.
+    """
+    return ops.take_along_axis(tokens, ops.argmax(tokens, axis=1)[:, None], axis=1)[:, 0]
+
+
 def as_tokens(features: Tensor) -> Tensor:
     """(B, H, W, C) -> (B, H * W, C). Tokens pass through."""
     rank = len(getattr(features, "shape", ()))

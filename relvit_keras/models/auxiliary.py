@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import as_tokens
+from relvit_keras.backbones.adapter import as_tokens, max_pool
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.layers.projection import ProjectionHead
 from relvit_keras.layers.teacher import Teacher
@@ -120,7 +120,7 @@ class AuxiliaryTasks(keras.layers.Layer):
         return self.teacher.standing_in_for(self.student_weights(backbone), backbone.variables)
 
     def _project(self, scope: str, tokens: Tensor) -> Tensor:
-        features = ops.max(tokens, axis=1) if scope == "global" else tokens
+        features = max_pool(tokens) if scope == "global" else tokens
         return ops.cast(self.heads[scope](features), "float32")
 
     def _retrieve(

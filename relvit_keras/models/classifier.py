@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import Backbone, as_tokens
+from relvit_keras.backbones.adapter import Backbone, as_tokens, max_pool
 from relvit_keras.choices import POOLINGS, choose_head
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.interaction import InteractionHead
@@ -78,8 +78,8 @@ class InteractionClassifier(keras.Model):
     def embed(self, images: Tensor, training: bool | None = None) -> Tensor:
         """The pooled features that the head sees, (B, features)."""
         if "class" not in self.pooling:
-            pool = ops.max if self.pooling == "max" else ops.mean
-            return pool(as_tokens(self.backbone(images, training=training)), axis=1)
+            tokens = as_tokens(self.backbone(images, training=training))
+            return max_pool(tokens) if self.pooling == "max" else ops.mean(tokens, axis=1)
         summary, patches = self.backbone(images, with_class_token=True, training=training)
         if self.pooling == "class":
             return summary

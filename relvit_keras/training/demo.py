@@ -14,8 +14,10 @@ def prepare_demo(out: Path, quick: bool) -> tuple[Path, Settings]:
     settings = Settings(
         backbone="tiny",
         image_size=_SIZE,
-        epochs=4 if quick else 12,
-        batch_size=32,
-        skip_augmentations=("hue", "grey", "crop"),  # Colour tells the objects apart.
+        epochs=3 if quick else 10,
+        learning_rate=1e-2,
+        backbone_learning_rate=1.5e-3,
+        # Colour tells the objects apart, and a crop could cut the dot off.
+        skip_augmentations=("hue", "grey", "crop"),
     )
     return draw_scenes(out / "scenes", counts, _SIZE), settings

@@ -1,4 +1,3 @@
-import keras
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -19,7 +18,7 @@ def test_factored_scores_are_products_of_verb_and_object():
     model = InteractionClassifier(small_backbone(), PAIRS)
     model.build(IMAGES.shape)
     dense = model.scorer.dense
-    dense.kernel.assign(keras.ops.zeros_like(dense.kernel))
+    dense.kernel.assign(np.zeros(dense.kernel.shape))
 
     hold, ride, wash, car, dog, horse = units = [-1.0, 2.0, 0.5, -3.0, 1.5, 0.0]
     dense.bias.assign(units)
