@@ -15,7 +15,6 @@ parser = argparse.ArgumentParser(description="Train RelViT on a table of labelle
 parser.add_argument("table")
 parser.add_argument("--out", required=True, help="the run folder")
 parser.add_argument("--resume", action="store_true")
-
 for flag in ("--backbone", "--aux", "--jit"):
     parser.add_argument(flag, default=argparse.SUPPRESS)
 for flag in ("--image-size", "--trainable-blocks", "--epochs", "--batch-size", "--seed"):

@@ -14,7 +14,7 @@ def prepare_demo(out: Path, quick: bool) -> tuple[Path, Settings]:
     settings = Settings(
         backbone="tiny",
         image_size=_SIZE,
-        epochs=3 if quick else 10,
+        epochs=2 if quick else 10,
         learning_rate=1e-2,
         backbone_learning_rate=1.5e-3,
         # Colour tells the objects apart, and a crop could cut the dot off.
