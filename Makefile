@@ -1,14 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BACKENDS := tensorflow jax torch
+CONDA ?= $(shell command -v micromamba || command -v conda)
 
 .PHONY: setup demo test lint $(BACKENDS:%=test-%)
 
-setup: .venv/installed
+setup: .venv/installed .venv/english
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[jax,torch,dev]'
+	touch $@
+
+# spaCy's English model is not on PyPI. conda-forge has it, and so has spaCy's own site.
+.venv/english: | .venv/installed
+ifeq ($(CONDA),)
+	$(BIN)/python -m spacy download en_core_web_sm
+else
+	rm -rf .venv/conda
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/conda --no-deps \
+		--override-channels --channel conda-forge spacy-model-en_core_web_sm=3.8
+	find .venv/conda -name 'en_core_web_sm*' -type d -prune \
+		-exec cp -R {} .venv/lib/python3*/site-packages/ \;
+	rm -rf .venv/conda
+endif
 	touch $@
 
 demo: setup

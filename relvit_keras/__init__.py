@@ -6,7 +6,7 @@ from relvit_keras._lazy import lazy_exports
 from relvit_keras.errors import InputError
 
 if TYPE_CHECKING:
-    from relvit_keras import backbones, data, layers, losses, metrics, models, training
+    from relvit_keras import backbones, data, language, layers, losses, metrics, models, training
     from relvit_keras.saving import load_model
     from relvit_keras.training.run import load_run
 
@@ -15,6 +15,7 @@ __all__ = [
     "InputError",
     "backbones",
     "data",
+    "language",
     "layers",
     "load_model",
     "load_run",
@@ -23,7 +24,7 @@ __all__ = [
     "models",
     "training",
 ]
-_PACKAGES = ("backbones", "data", "layers", "losses", "metrics", "models", "training")
+_PACKAGES = ("backbones", "data", "language", "layers", "losses", "metrics", "models", "training")
 __getattr__ = lazy_exports(
     __name__,
     {name: name for name in _PACKAGES} | {"load_model": "saving", "load_run": "training.run"},

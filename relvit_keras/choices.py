@@ -18,7 +18,12 @@ MODES: dict[str, tuple[tuple[str, str], ...]] = {
 QUEUE_SIZE = 10
 POS_WEIGHT = 10.0
 BACKENDS = ("tensorflow", "jax", "torch")
-MODELS = ("classifier",)
+MODELS = ("classifier", "mcan", "lr-capsule", "lr-mcan")
+ROUTED_MODELS = ("lr-capsule", "lr-mcan")
+PRESETS = ("small", "paper")
+ROUTINGS = ("none", "scale", "mul", "unary", "learned", "parser")
+PARSER = "en_core_web_sm"
+MAX_CONCEPTS = 200
 HEADS = ("flat", "factored")
 POOLINGS = ("max", "mean", "class", "class+mean")
 AUGMENTATIONS = ("crop", "jitter", "hue", "grey", "blur", "flip")
@@ -38,6 +43,14 @@ def choose_head(labels: Sequence[str], head: str | None) -> str:
             f"the factored head needs every label as verb:object, and {not_pairs[0]!r} is not"
         )
     return head
+
+
+def choose_framing(has_questions: bool, framing: str | None) -> str:
+    framing = framing or ("squash" if has_questions else "crop")
+    require_choice("framing", framing, FRAMINGS)
+    if has_questions and framing == "crop":
+        raise InputError("a question's image is never cropped, as that could change the answer")
+    return framing
 
 
 def require_known_augmentations(names: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from relvit_keras.backbones import pvt_weights, sources
+from relvit_keras.backbones import cnn, pvt_weights, sources
 from relvit_keras.backbones.adapter import Backbone
 from relvit_keras.backbones.pvt import PVTv2
 from relvit_keras.errors import InputError, require_positive
@@ -34,7 +34,7 @@ def from_preset(
             - `"pvt_v2_b0"` to `"pvt_v2_b5"`, short for `"hf://OpenGVLab/pvt_v2_b0"` and so on;
             - one of the PVTv2 authors' `.pth` files, which needs PyTorch to read;
             - a `.keras` file of any feature extractor that takes pixels from 0 to 255;
-            - `"tiny"`, a small untrained PVTv2.
+            - `"tiny"`, a small untrained PVTv2, or `"tiny_cnn"`, three untrained convolutions.
         image_size: The side of the square images. PVTv2 and ResNet take other sizes too.
         trainable_blocks: Train only this many of the last blocks; 0 freezes all. With None, or
             more than there are, everything trains.
@@ -65,6 +65,8 @@ def from_preset(
 
 
 def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbone:
+    if name == "tiny_cnn":
+        return Backbone(cnn.tiny_cnn(dtype), *sources.IMAGENET, image_size=image_size)
     if name in sources.PVT_SIZES:
         if name == "tiny" or not load_weights:
             return _pvt(sources.PVT_SIZES[name], sources.IMAGENET, image_size, dtype)
@@ -90,7 +92,7 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
     if not path.is_dir() and not hub.is_preset_name(name):
         raise InputError(
             f"{name}: no such backbone. Give hf://ORG/MODEL, a folder, a .keras or .pth file, a "
-            f"KerasHub preset, or one of {', '.join(sources.PVT_SIZES)}"
+            f"KerasHub preset, or one of {', '.join(sources.PVT_SIZES)}, tiny_cnn"
         )
     return hub.load(name, path if path.is_dir() else None, image_size, load_weights, dtype)
 
@@ -153,6 +155,8 @@ def _transformers_pvt(
 def _train_only(extractor: keras.Model, last_blocks: int) -> None:
     if isinstance(extractor, PVTv2):
         groups = extractor.block_groups()
+    elif extractor.name == "tiny_cnn":
+        groups = cnn.block_groups(extractor)
     else:
         from relvit_keras.backbones import hub
 

@@ -31,6 +31,8 @@ PVT_SIZES: dict[str, dict[str, Any]] = {
         "drop_path": 0.0,
     },
 }
+CNN_WIDTHS = (16, 32, 64)
+UNTRAINED = ("tiny", "tiny_cnn")
 _CONFIGS = ["config.json", "preprocessor_config.json", "image_converter.json"]
 _WEIGHTS = ["model*.safetensors*", "model*.weights.*"]
 
@@ -71,6 +73,8 @@ def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
 
     Raises `InputError` for a size that the backbone can't take.
     """
+    if name == "tiny_cnn":
+        return _ceil(image_size, 2 ** len(CNN_WIDTHS)) ** 2, CNN_WIDTHS[-1]
     if name in PVT_SIZES:
         config = {"model_type": "pvt_v2", "hidden_sizes": PVT_SIZES[name]["widths"]}
     elif name == DEFAULT:  # So that `relvit check` works offline.

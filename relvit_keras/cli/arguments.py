@@ -10,14 +10,15 @@ from relvit_keras.training.settings import Settings
 
 # A flag for each field of `Settings`: its help, and how argparse reads it.
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "model": ("the task model", {"choices": choices.MODELS}),
+    "model": ("default: classifier for labels, mcan for questions", {"choices": choices.MODELS}),
     "backbone": (
-        "hf://ORG/MODEL, a folder, a .keras or .pth file, pvt_v2_b0 to pvt_v2_b5, or tiny",
+        "hf://ORG/MODEL, a folder, a .keras or .pth file, pvt_v2_b0 to pvt_v2_b5, tiny or tiny_cnn",
         {"metavar": "NAME"},
     ),
     "image_size": ("side of the square images", {"type": int, "metavar": "N"}),
     "trainable_blocks": (
-        "train only the backbone's last N blocks (default: 2; all of tiny)",
+        "train only the backbone's last N blocks (default: 2; all of an untrained one; for "
+        "questions 0, unless --aux needs some)",
         {"type": int, "metavar": "N"},
     ),
     "head": ("default: factored if every label is verb:object", {"choices": choices.HEADS}),
@@ -25,22 +26,38 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
         "default: class+mean if the backbone has a class token, else max",
         {"choices": choices.POOLINGS},
     ),
+    "preset": ("a question model's sizes (default: small)", {"choices": choices.PRESETS}),
+    "max_words": (
+        "cut questions to this (default: the longest in training, from 14 to 46)",
+        {"type": int, "metavar": "N"},
+    ),
+    "glove": ("start the word embeddings from this text file", {"metavar": "FILE"}),
+    "rubi": ("train against the questions' biases with RUBi", {"action": "store_true"}),
+    "routing": ("how capsules choose their parents", {"choices": choices.ROUTINGS}),
+    "strength": ("scales the routing's pairwise scores", {"type": float, "metavar": "X"}),
+    "prune": ("no capsules for leaves but nouns and colours", {"action": "store_true"}),
+    "parser": ("a spaCy model's name or folder", {"metavar": "NAME"}),
     "aux": (
         "the auxiliary losses (default: relvit; none with a frozen backbone)",
         {"choices": choices.MODES},
     ),
     "aux_weight": ("their weight, the paper's alpha", {"type": float, "metavar": "X"}),
+    "concepts": ("the lemmas that count as a question's concepts, one a line", {"metavar": "FILE"}),
+    "max_concepts": ("without it, how many of the most frequent", {"type": int, "metavar": "N"}),
     "epochs": ("default: enough for 1,000 updates, from 5 to 50", {"type": int, "metavar": "N"}),
-    "batch_size": ("images in a batch", {"type": int, "metavar": "N"}),
-    "learning_rate": ("the peak rate of the heads", {"type": float, "metavar": "X"}),
+    "batch_size": ("default: 16 photos, or 64 questions", {"type": int, "metavar": "N"}),
+    "learning_rate": ("the peak rate of all but the backbone", {"type": float, "metavar": "X"}),
     "backbone_learning_rate": (
-        "default: a hundredth of that; a third for tiny",
+        "default: a hundredth of that; a third for tiny; all for tiny_cnn",
         {"type": float, "metavar": "X"},
     ),
     "pos_weight": ("how many negatives a positive counts for", {"type": float, "metavar": "X"}),
-    "patience": ("stop after N epochs with no better val mAP", {"type": int, "metavar": "N"}),
+    "patience": ("stop after N epochs with no better val score", {"type": int, "metavar": "N"}),
     "balance": ("draw rare classes as often as common ones", {"action": "store_true"}),
-    "framing": ("keep a square of each image, or squash all of it", {"choices": choices.FRAMINGS}),
+    "framing": (
+        "default: crop a square of a photo; squash a question's",
+        {"choices": choices.FRAMINGS},
+    ),
     "skip_augmentations": (
         f"leave these out, with commas between: {','.join(choices.AUGMENTATIONS)}",
         {"type": lambda text: tuple(text.split(",")), "metavar": "LIST"},
@@ -52,7 +69,7 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def parse_arguments(argv: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("relvit", description="Train and use concept-guided vision models.")
+    parser = ArgumentParser("relvit", description="Train and use visual reasoning models.")
     parser.add_argument("--version", action="version", version=f"relvit-keras {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
@@ -67,13 +84,13 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 
     table_help = "a CSV, TSV or JSON Lines file, or a folder of class folders"
 
-    demo = command("demo", "Draw scenes, train on them and score the result. No download.")
+    demo = command("demo", "Draw scenes, train both methods and score them. No download.")
     demo.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
     demo.add_argument("--quick", action="store_true", help="a shorter run")
 
     check = command("check", "Count a table's classes and find its problems.")
     check.add_argument("table", metavar="TABLE", help=table_help)
-    _add_settings(check, "backbone", "image_size", "seed")
+    _add_settings(check, "model", "backbone", "image_size", "max_words", "parser", "seed")
 
     train = command("train", "Train on a table, into a run folder.")
     train.add_argument("table", metavar="TABLE", help=table_help)
@@ -86,11 +103,12 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     evaluate = command("evaluate", "Score a run on its held-out rows, or on another table.")
     evaluate.add_argument("run", metavar="RUN")
     evaluate.add_argument("table", metavar="TABLE", nargs="?", help=table_help)
-    evaluate.add_argument("--per-class", action="store_true", help="give each class's AP too")
+    evaluate.add_argument("--per-class", action="store_true", help="score each class or answer too")
 
-    predict = command("predict", "Give the best labels for images.")
+    predict = command("predict", "Give the best labels for images, or answers to a question.")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("images", metavar="IMAGE", nargs="*")
+    predict.add_argument("--question", metavar="TEXT", help="ask this about each image")
     predict.add_argument("--table", help="predict for each row of this, instead")
     predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
 

@@ -23,20 +23,23 @@ class Outcome(NamedTuple):
 
 def demo(arguments: Namespace) -> Outcome:
     from relvit_keras.data.table import load_table
-    from relvit_keras.training.demo import prepare_demo
+    from relvit_keras.training.demo import prepare_labels, prepare_questions
     from relvit_keras.training.run import load_run
 
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = arguments.out or next(path for name in names if not (path := Path("runs", name)).exists())
     RunFolder(out).require_unused()
-    path, settings = prepare_demo(out, arguments.quick)
-    table = load_table(path)
-    run = load_run(_train(table, settings, out, resume=False))
-
-    results = _without_classes(run.record_metrics())
-    examples = table.rows(TEST)[:12:4]
-    guesses = run.predict([row.image for row in examples], top=1)
-    return Outcome(results, text.demo(out, results, examples, guesses))
+    results, texts = [], []
+    for folder, prepare in ((out, prepare_labels), (out / "questions", prepare_questions)):
+        path, settings = prepare(folder, arguments.quick)
+        table = load_table(path)
+        run = load_run(_train(table, settings, folder, resume=False))
+        results.append(_without_classes(run.record_metrics()))
+        examples = table.rows(TEST)[:44:11]
+        questions = table.questions(TEST)[:44:11] or None
+        guesses = run.predict([row.image for row in examples], questions, top=1)
+        texts.append(text.demo(folder, results[-1], examples, guesses))
+    return Outcome(results[0] | {"questions": results[1]}, "\n\n\n".join(texts))
 
 
 def check(arguments: Namespace) -> Outcome:
@@ -67,36 +70,40 @@ def evaluate(arguments: Namespace) -> Outcome:
 
 
 def predict(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.checks import require_images
-    from relvit_keras.data.table import read_table
     from relvit_keras.training.run import load_run
 
     if bool(arguments.images) == bool(arguments.table):
         raise InputError("give either images or --table")
-    run, images = load_run(arguments.run), arguments.images
+    if arguments.table and arguments.question is not None:
+        raise InputError("with --table, the questions come from its 'question' column")
+    run = load_run(arguments.run)
     if arguments.table:
-        table = read_table(arguments.table, need_labels=False)
-        require_images(table, table.records)
-        images = [row.image for row in table.records]
-    results = run.predict(images, top=arguments.top)
+        results = run._predict_table(arguments.table, arguments.top)
+    else:
+        results = run.predict(arguments.images, arguments.question, top=arguments.top)
     return Outcome(results, text.predictions(results))
 
 
 def _train(table: Table, settings: Settings, out: Path, resume: bool) -> Path:
     from relvit_keras.data.checks import require_trainable, table_warnings
+    from relvit_keras.training.preflight import require_parser, with_concepts
 
     # The quick refusals first, and all of them before the backend loads.
     settings = settings.for_table(table)
-    RunFolder(out).admit(table, settings, resume)
+    if not resume:
+        RunFolder(out).require_unused(table)
     token_shape(settings.backbone, settings.image_size)  # Refuses a size that doesn't suit it.
+    require_parser(table, settings)
     require_trainable(table)
+    table = with_concepts(table, settings)
+    RunFolder(out).admit(table, settings, resume)
     for warning in table_warnings(table):
         print(f"warning: {warning}", file=sys.stderr)
     print(text.plan(table, settings), file=sys.stderr)
 
-    from relvit_keras.training import photos
+    from relvit_keras.training.train import train
 
-    photos.train(table, settings, out, resume)
+    train(table, settings, out, resume)
     return out
 
 

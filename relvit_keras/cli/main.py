@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -20,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command != "check":
             _choose_backend(arguments.backend)
         # Standard output holds the result alone, whatever a library prints.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
             outcome = getattr(commands, arguments.command)(arguments)
     except (InputError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from tabulate import tabulate
@@ -16,26 +17,55 @@ _Scores = Mapping[str, Mapping[str, Any]]
 def plan(table: Table, settings: Settings) -> str:
     rows = ", ".join(f"{len(table.rows(split)):,} {split}" for split in table.splits)
     return (
-        f"{len(table.labels)} labels; rows: {rows}. Training {settings.backbone} at "
-        f"{settings.image_size} px for {settings.epochs} epochs, with aux {settings.aux}."
+        f"{len(table.labels)} {'answers' if table.has_questions else 'labels'}; rows: {rows}. "
+        f"Training {settings.model} on {settings.backbone} at {settings.image_size} px for "
+        f"{settings.epochs} epochs, with aux {settings.aux}."
     )
 
 
 def scores(results: _Scores) -> str:
+    is_accuracy = "accuracy" in next(iter(results.values()))
+    return _accuracies(results) if is_accuracy else _precisions(results)
+
+
+def _accuracies(results: _Scores) -> str:
+    columns = ("accuracy", "question_only", "most_frequent")
+    rows = [
+        [name, f"{part['rows']:,}", *(_percent(part[column]) for column in columns)]
+        for split, score in results.items()
+        for name, part in [
+            (split, score),
+            *((f"{split}: {kind}", part) for kind, part in score["per_type"].items()),
+        ]
+    ]
+    notes = [
+        f"{split}: the model can't answer {some_of(score['unknown_labels'], most=20)}"
+        for split, score in results.items()
+        if score["unknown_labels"]
+    ]
+    table = _table(["split", "rows", "accuracy", "question only", "most frequent"], rows)
+    return "\n\n".join(filter(None, [table, _per_class("answer", results), "\n".join(notes)]))
+
+
+def _per_class(title: str, results: _Scores) -> str:
+    labels = sorted({label for score in results.values() for label in score.get("per_class", ())})
+    rows = [
+        [label, *(_percent(score["per_class"].get(label)) for score in results.values())]
+        for label in labels
+    ]
+    return _table([title, *results], rows) if rows else ""
+
+
+def _precisions(results: _Scores) -> str:
     protocol = next(iter(results.values()))["protocol"]
     rows = [
         [split, f"{score['rows']:,}", _percent(score["map"]), _percent(score["chance"])]
         for split, score in results.items()
     ]
-    parts = [_table(["split", "rows", f"mAP ({protocol})", "chance"], rows)]
-
-    labels = sorted({label for score in results.values() for label in score.get("per_class", ())})
-    if labels:
-        rows = [
-            [label, *(_percent(score["per_class"].get(label)) for score in results.values())]
-            for label in labels
-        ]
-        parts.append(_table(["AP", *results], rows))
+    parts = [
+        _table(["split", "rows", f"mAP ({protocol})", "chance"], rows),
+        _per_class("AP", results),
+    ]
     reasons = {"no_positives": "no positive row for", "unknown_labels": "the model doesn't know"}
     notes = [
         f"{split}: left out of the mean, as {reason} {some_of(score[key], most=20)}"
@@ -49,7 +79,7 @@ def scores(results: _Scores) -> str:
 def predictions(results: Sequence[Mapping[str, Any]]) -> str:
     lines = []
     for result in results:
-        lines.append(result["image"])
+        lines.append(": ".join(result[key] for key in ("image", "question") if key in result))
         lines += [f"  {guess['score']:.3f}  {guess['label']}" for guess in result["predictions"]]
     return "\n".join(lines)
 
@@ -58,15 +88,26 @@ def demo(
     out: Path, results: _Scores, examples: Sequence[Record], guesses: Sequence[Mapping[str, Any]]
 ) -> str:
     rows = [
-        [Path(row.image).name, row.labels[0], best["label"], f"{best['score']:.2f}"]
+        [
+            f"{Path(row.image).name} {row.question or ''}",
+            row.labels[0],
+            best["label"],
+            f"{best['score']:.2f}",
+        ]
         for row, (best,) in zip(examples, (guess["predictions"] for guess in guesses), strict=True)
     ]
-    first = out / "scenes" / "images" / rows[0][0]
+    first = examples[0]
+    command = f"relvit predict {out} {out / 'scenes' / 'images' / Path(first.image).name}"
+    title = "RelViT: where is the dot, and what is the object?"
+    if first.question:
+        command += f" --question {quote(first.question)}"
+        title = "LR-Capsule: questions about shapes. In test_b, colours and shapes pair up anew."
     return "\n\n".join(
         [
+            title,
             _table(["held-out scene", "truth", "prediction", "score"], rows),
             scores(results),
-            f"The run is in {out}. Try: relvit predict {out} {first}",
+            f"The run is in {out}. Try: {command}",
         ]
     )
 
@@ -82,8 +123,8 @@ def check(report: Mapping[str, Any]) -> str:
         parts.append(_table(["label", *counts], rows))
     if size := report["dictionary"]:
         parts.append(
-            f"The dictionary will take {size['bytes'] / 1e6:,.1f} MB of memory: "
-            f"{size['concepts']:,} concepts x {size['queue_size']} images x "
+            f"RelViT's dictionary will take {'at most ' * size['at_most']}{size['bytes'] / 1e6:,.1f} "
+            f"MB of memory: {size['concepts']:,} concepts x {size['queue_size']} images x "
             f"{size['tokens']} tokens x {size['channels']} channels."
         )
     findings = [f"warning: {warning}" for warning in report["warnings"]]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from relvit_keras.data.images import open_image
 from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate
 from relvit_keras.errors import InputError, some_of
+from relvit_keras.language.words import split_words
 from relvit_keras.progress import progress
 
 
@@ -26,13 +27,13 @@ def training_problems(table: Table) -> list[str]:
 
 
 def _image_problems(table: Table, records: Sequence[Record]) -> list[str]:
-    """A message for each of `records` whose image is missing or can't be decoded whole."""
+    """A message for each image that is missing or can't be decoded whole, at its first row."""
     paths = list(dict.fromkeys(record.image for record in records))
     with ThreadPoolExecutor() as pool:
         results = progress(pool.map(_fault, paths), "Checking images", total=len(paths))
         faults = {path: fault for fault, path in zip(results, paths, strict=True) if fault}
     return [
-        f"{locate(table.source, record.line)}: {faults[record.image]}"
+        f"{locate(table.source, record.line)}: {faults.pop(record.image)}"
         for record in records
         if record.image in faults
     ]
@@ -51,9 +52,8 @@ def table_warnings(table: Table) -> list[str]:
     warnings = []
     in_training = count_labels(table).get(TRAIN, {})
     if unseen := [label for label, count in in_training.items() if not count]:
-        warnings.append(
-            f"no training row has {some_of(unseen)}; only the factored head can learn such a label"
-        )
+        learner = "no model" if table.has_questions else "only the factored head"
+        warnings.append(f"no training row has {some_of(unseen)}; {learner} can learn such a label")
     spellings = defaultdict(list)
     for label in table.labels:
         spellings[label.casefold()].append(label)
@@ -64,7 +64,9 @@ def table_warnings(table: Table) -> list[str]:
     ]
     if lists := [label for label in table.labels if "," in label or ";" in label]:
         warnings.append(f"each of {some_of(lists)} is one label; '|' separates several")
-    if split_up := [
+    if table.has_questions:
+        warnings += _question_warnings(table)
+    elif split_up := [
         row.image
         for row, first in _repeats(table)
         if row.split == first.split and row.labels != first.labels
@@ -74,6 +76,29 @@ def table_warnings(table: Table) -> list[str]:
             "truth, so join an image's labels with '|' in one row"
         )
     return [f"{table.source}: {warning}" for warning in warnings]
+
+
+def cut_warnings(table: Table, max_words: int | None) -> list[str]:
+    if not max_words:
+        return []
+    cut = [row for row in table.records if len(split_words(row.question or "")) > max_words]
+    return [
+        f"{locate(table.source, row.line)}: this and {len(cut) - 1:,} more questions will be cut "
+        f"to {max_words} words"
+        for row in cut[:1]
+    ]
+
+
+def _question_warnings(table: Table) -> list[str]:
+    warnings = []
+    if empty := [str(row.line) for row in table.records if not split_words(row.question or "")]:
+        warnings.append(f"no words in the question of row {some_of(empty)}")
+    splits = defaultdict(set)
+    for row in table.records:
+        splits[row.image].add(row.split)
+    if shared := [image for image, found in splits.items() if len(found) > 1]:
+        warnings.append(f"{some_of(shared, 1)} have questions in more than one split")
+    return warnings
 
 
 def _fault(path: str) -> str | None:
@@ -102,15 +127,15 @@ def _split_problems(table: Table) -> list[str]:
 def _leaks(table: Table) -> list[str]:
     return [
         f"{locate(table.source, row.line)}: {row.image} is in {row.split!r} here, and in "
-        f"{first.split!r} on row {first.line}"
+        f"{first.split!r} on row {first.line}{', with the same question' * table.has_questions}"
         for row, first in _repeats(table)
         if row.split != first.split
     ]
 
 
 def _repeats(table: Table) -> Iterable[tuple[Record, Record]]:
-    """Each row whose image came before, with the row where it first did."""
-    firsts: dict[str, Record] = {}
+    """Each row whose image and question came before, with the row where they first did."""
+    firsts: dict[object, Record] = {}
     for row in table.records:
-        if (first := firsts.setdefault(row.image, row)) is not row:
+        if (first := firsts.setdefault((row.image, row.question), row)) is not row:
             yield row, first

@@ -16,7 +16,8 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
     """Move about `share` of the training images to `val`.
 
     Rows that share an image or a group move together. Classes are served rarest first: each
-    gets at least one held-out image if it can, and none loses its last training image.
+    gets at least one held-out image if it can, and none loses its last training image. Answers
+    keep only the second promise: most are so rare that the first would hold out half the table.
     """
     units = _units([record for record in records if record.split == TRAIN])
     sizes = [
@@ -24,7 +25,8 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
     ]
     totals: Counter[str] = Counter()
     holders = defaultdict(list)
-    for index in np.random.default_rng(seed).permutation(len(units)):
+    shuffled = np.random.default_rng(seed).permutation(len(units)).tolist()
+    for index in shuffled:
         totals.update(sizes[index])
         for label in sizes[index]:
             holders[label].append(index)
@@ -38,7 +40,14 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
             held.add(index)
             taken.update(sizes[index])
 
-    for label in sorted(totals, key=lambda name: (totals[name], name)):
+    has_questions = records[0].question is not None
+    if has_questions:
+        held_rows, training_rows = 0, sum(map(len, units))
+        for index in shuffled:
+            if held_rows < share * training_rows:
+                take(index)
+                held_rows += len(units[index]) * (index in held)
+    for label in [] if has_questions else sorted(totals, key=lambda name: (totals[name], name)):
         wanted = max(1, round(share * totals[label]))
         for index in holders[label]:
             if taken[label] + sizes[index][label] <= wanted:

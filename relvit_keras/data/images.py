@@ -1,6 +1,9 @@
 """From a file to pixels. Training and prediction both come through here."""
 
+import hashlib
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +35,17 @@ def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray
         band.convert("F").resize((size, size), Image.Resampling.BICUBIC) for band in picture.split()
     ]
     return np.stack([np.asarray(band) for band in bands], axis=-1).clip(0, 255)
+
+
+def prepare_images(images: Sequence[ImageLike], size: int, framing: str) -> NDArray[np.float32]:
+    with ThreadPoolExecutor() as pool:
+        return np.stack(list(pool.map(lambda image: prepare_image(image, size, framing), images)))
+
+
+def digest(image: str) -> str:
+    """Identifies a file by its content, which a copy or a move keeps."""
+    with open(image, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def open_image(image: ImageLike) -> Image.Image:

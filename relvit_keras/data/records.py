@@ -15,7 +15,10 @@ TRAIN, VAL, TEST = "train", "val", "test"
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One labelled image. `line` is its place in the table's file, where there is one."""
+    """A labelled image, or a question about an image with its accepted answers as `labels`.
+
+    `line` is its place in the table's file, and `heads` the question's tree, if the table has one.
+    """
 
     image: str
     labels: tuple[str, ...]
@@ -23,6 +26,9 @@ class Record:
     split: str
     group: str = ""
     line: int | None = None
+    question: str | None = None
+    question_type: str = ""
+    heads: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,13 @@ class Table:
     source: Path
     records: tuple[Record, ...]
 
+    @property
+    def has_questions(self) -> bool:
+        return self.records[0].question is not None
+
     @cached_property
     def labels(self) -> list[str]:
-        """Every label, sorted: the order of a model's outputs."""
+        """Every label or answer, sorted: the order of a model's outputs."""
         return sorted({label for record in self.records for label in record.labels})
 
     @cached_property
@@ -56,6 +66,10 @@ class Table:
                 f"{self.source}: no {split!r} rows; its splits are {', '.join(self.splits)}"
             )
         return [record for record in self.records if record.split == split]
+
+    def questions(self, split: str) -> list[str]:
+        """The questions of one split, in the table's order."""
+        return [row.question for row in self.rows(split) if row.question is not None]
 
     def __len__(self) -> int:
         return len(self.records)

@@ -4,16 +4,16 @@ import csv
 import io
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from relvit_keras.data.columns import header_fault, to_record
 from relvit_keras.data.folders import read_class_folders
 from relvit_keras.data.holdout import hold_out
-from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate, split_name
+from relvit_keras.data.records import TRAIN, VAL, Record, Table, locate
 from relvit_keras.errors import InputError
 
-_COLUMNS = ("image", "labels", "split", "concepts", "group")
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 # A row's line number, and its cells by column or else what is wrong with it.
@@ -21,11 +21,11 @@ _Rows = Iterator[tuple[int, Mapping[str, Any] | str]]
 
 
 def load_table(path: str | os.PathLike[str], *, val_share: float = 0.1, seed: int = 0) -> Table:
-    """Read a table of labelled images. It opens none of them: `require_trainable` does.
+    """Read a table of labelled images or of questions. Only `require_trainable` opens the images.
 
     Args:
-        path: A CSV, TSV or JSON Lines file with `image` and `labels` columns, and optionally
-            `split`, `concepts` and `group`; or a folder of class folders.
+        path: A CSV, TSV or JSON Lines file with `image` and either `labels`, or `question` and
+            `answer`; or a folder of class folders. `docs/data.md` has the optional columns.
         val_share: Where the table has no `val` rows, the share of training images to hold out.
         seed: Picks those images.
 
@@ -48,14 +48,19 @@ def read_table(
     if source.is_dir():
         return Table(source, read_class_folders(source, default_split))
 
-    required = _COLUMNS[:2] if need_labels else _COLUMNS[:1]
     read_rows = _json_rows if source.suffix.lower() in _JSON_LINES else _delimited_rows
-    records, problems = [], []
-    for line, cells in read_rows(source, _read_text(source), required):
+    records: list[Record] = []
+    problems = []
+    for line, cells in read_rows(source, read_text(source), need_labels):
         try:
             if isinstance(cells, str):
                 raise InputError(cells)
-            records.append(_record(cells, source.parent, default_split, line))
+            record = to_record(cells, source.parent, default_split, line, need_labels)
+            if records and (record.question is None) != (records[0].question is None):
+                raise InputError(
+                    f"of this row and row {records[0].line}, only one has a 'question'"
+                )
+            records.append(record)
         except InputError as error:
             problems.append(f"{locate(source, line)}: {error}")
     if problems:
@@ -65,7 +70,7 @@ def read_table(
     return Table(source, tuple(records))
 
 
-def _read_text(source: Path) -> str:
+def read_text(source: Path) -> str:
     try:
         return source.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -73,11 +78,11 @@ def _read_text(source: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f'{locate(source, line)}: not UTF-8 text; save the table as "CSV UTF-8"'
+            f'{locate(source, line)}: not UTF-8 text; save it as UTF-8, or "CSV UTF-8"'
         ) from error
 
 
-def _delimited_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
+def _delimited_rows(source: Path, text: str, need_labels: bool) -> _Rows:
     first_line = text.lstrip().partition("\n")[0]
     try:
         delimiter = csv.Sniffer().sniff(first_line, ",;\t").delimiter
@@ -93,7 +98,7 @@ def _delimited_rows(source: Path, text: str, required: Collection[str]) -> _Rows
                 continue
             if not header:
                 header = [cell.strip().lower() for cell in cells]
-                if fault := _header_fault(header, required):
+                if fault := header_fault(header, need_labels):
                     raise InputError(f"{locate(source, line)}: {fault}")
             elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                 yield line, (
@@ -106,7 +111,7 @@ def _delimited_rows(source: Path, text: str, required: Collection[str]) -> _Rows
         yield next_line, f"{error}; look for an unmatched quotation mark, or a space after one"
 
 
-def _json_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
+def _json_rows(source: Path, text: str, need_labels: bool) -> _Rows:
     for line, row_text in enumerate(text.split("\n"), start=1):
         if not row_text.strip():
             continue
@@ -120,43 +125,4 @@ def _json_rows(source: Path, text: str, required: Collection[str]) -> _Rows:
             yield line, "not a JSON object; JSON Lines has one on each line"
             continue
         names = [name.strip().lower() for name in row]
-        yield line, _header_fault(names, required) or dict(zip(names, row.values(), strict=True))
-
-
-def _header_fault(names: list[str], required: Collection[str]) -> str | None:
-    if missing := [column for column in required if column not in names]:
-        return (
-            f"no {' or '.join(map(repr, missing))} column among {', '.join(map(repr, names))}; "
-            "the first row must name the columns"
-        )
-    if repeated := [column for column in _COLUMNS if names.count(column) > 1]:
-        return f"the {repeated[0]!r} column appears twice"
-    return None
-
-
-def _record(cells: Mapping[str, Any], folder: Path, default_split: str, line: int) -> Record:
-    image = _text(cells.get("image"), "image")
-    if not image:
-        raise InputError("the 'image' cell is empty")
-    labels = _names(cells.get("labels"), "labels")
-    return Record(
-        image=os.path.normpath(os.path.join(folder, image.replace("\\", "/"))),
-        labels=labels,
-        concepts=_names(cells["concepts"], "concepts") if "concepts" in cells else labels,
-        split=split_name(_text(cells.get("split"), "split")) or default_split,
-        group=_text(cells.get("group"), "group"),
-        line=line,
-    )
-
-
-def _text(cell: object, column: str) -> str:
-    if cell is None:
-        return ""
-    if not isinstance(cell, str):
-        raise InputError(f"{column!r} must be text; got {json.dumps(cell)}")
-    return cell.strip()
-
-
-def _names(cell: object, column: str) -> tuple[str, ...]:
-    parts = cell if isinstance(cell, list) else _text(cell, column).split("|")
-    return tuple(sorted({_text(part, column) for part in parts} - {""}))
+        yield line, header_fault(names, need_labels) or dict(zip(names, row.values(), strict=True))

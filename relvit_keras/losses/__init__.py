@@ -1,6 +1,7 @@
-"""The task's loss, and RelViT's two auxiliary losses."""
+"""The tasks' losses, and RelViT's two auxiliary losses."""
 
+from relvit_keras.losses.answers import AnswerLoss
 from relvit_keras.losses.distillation import global_loss, local_loss
 from relvit_keras.losses.interaction import InteractionLoss
 
-__all__ = ["InteractionLoss", "global_loss", "local_loss"]
+__all__ = ["AnswerLoss", "InteractionLoss", "global_loss", "local_loss"]

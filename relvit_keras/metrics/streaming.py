@@ -1,4 +1,4 @@
-"""mAP as a Keras metric."""
+"""The scores as Keras metrics."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
+from relvit_keras.losses.answers import require_scores
 
 _BINS = 2048
 _SPAN = 5.0  # The bins are even in asinh(logit), out to this: logits of +-74.
@@ -57,3 +58,20 @@ class MeanAveragePrecision(keras.metrics.Metric):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"num_classes": self.num_classes}
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class AnswerAccuracy(keras.metrics.Mean):
+    """The mean score, in percent, of the answer with the highest logit: see `AnswerLoss`."""
+
+    def __init__(self, name: str = "accuracy", dtype: str = "float32") -> None:
+        super().__init__(name=name, dtype=dtype)
+        self._direction = "up"
+
+    def update_state(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> None:
+        require_scores(y_true, y_pred)
+        best = ops.argmax(y_pred, axis=-1)[:, None]
+        scores = ops.take_along_axis(ops.cast(y_true, self.dtype), best, axis=-1)[:, 0]
+        super().update_state(100 * scores, sample_weight)

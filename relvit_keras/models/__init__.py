@@ -1,6 +1,9 @@
-"""Task models, and the wrapper that trains any of them with RelViT."""
+"""Task models, and the wrappers that change how they train."""
 
 from relvit_keras.models.classifier import InteractionClassifier
+from relvit_keras.models.lr_capsule import LRCapsule
+from relvit_keras.models.mcan import MCAN, RoutedMCAN
 from relvit_keras.models.relvit import RelViT
+from relvit_keras.models.rubi import RUBi
 
-__all__ = ["InteractionClassifier", "RelViT"]
+__all__ = ["MCAN", "InteractionClassifier", "LRCapsule", "RUBi", "RelViT", "RoutedMCAN"]

@@ -14,6 +14,7 @@ from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.models import wrapping
 from relvit_keras.models.auxiliary import AuxiliaryTasks
+from relvit_keras.models.rubi import RUBi
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -139,6 +140,8 @@ class RelViT(backend.Steps):
             self._task_keys = wrapping.input_keys(self.task_model, _for_task(shapes))
             if self.auxiliary is None or self.auxiliary.built:
                 return
+            if "image" not in shapes:
+                raise InputError("the auxiliary losses train a backbone, so a batch needs 'image'")
             views = shapes.get("views")
             tokens_shape = self._tokens_shape(views[2:] if views else shapes["image"][1:])
             self._require_teachable_backbone()
@@ -164,7 +167,10 @@ class RelViT(backend.Steps):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        task_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        if training and isinstance(self.task_model, RUBi):
+            task_loss = self.task_model._training_loss(self, x, y, y_pred, sample_weight)
+        else:
+            task_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
         if not training or self.auxiliary is None:
             return task_loss
         views, concepts = self._training_inputs(_as_batch(x))
@@ -251,6 +257,6 @@ def _for_task(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _as_batch(inputs: Any) -> Mapping[str, Any]:
     if not isinstance(inputs, Mapping):
         return {"image": inputs}
-    if "image" not in inputs:
+    if "image" not in inputs and "features" not in inputs:
         raise InputError(f"a batch needs the key 'image'; got {list(inputs)}")
     return inputs

@@ -1,23 +1,39 @@
-"""The demo's scenes and settings."""
+"""The demo's scenes and settings: one run for each method."""
 
 from pathlib import Path
 
 from relvit_keras.data.scenes import draw_scenes
+from relvit_keras.data.shapes import draw_question_scenes
 from relvit_keras.training.settings import Settings
 
-_SIZE = 32
+# Colour tells the objects apart, and a crop could cut one off.
+_SKIPPED = ("hue", "grey", "crop")
 
 
-def prepare_demo(out: Path, quick: bool) -> tuple[Path, Settings]:
-    """Draw the scenes into `out`. Returns their table, and how to train on it."""
-    counts = {"train": 1920 if quick else 3840, "val": 192, "test": 384}
+def prepare_labels(out: Path, quick: bool) -> tuple[Path, Settings]:
+    """Draw labelled scenes into `out`. Returns their table, and how RelViT trains on it."""
+    counts = {"train": 1920, "val": 192, "test": 384}
     settings = Settings(
-        backbone="tiny",
-        image_size=_SIZE,
-        epochs=2 if quick else 10,
+        backbone="tiny_cnn",
+        image_size=32,
+        epochs=3 if quick else 10,
         learning_rate=1e-2,
-        backbone_learning_rate=1.5e-3,
-        # Colour tells the objects apart, and a crop could cut the dot off.
-        skip_augmentations=("hue", "grey", "crop"),
+        skip_augmentations=_SKIPPED,
     )
-    return draw_scenes(out / "scenes", counts, _SIZE), settings
+    return draw_scenes(out / "scenes", counts, settings.image_size), settings
+
+
+def prepare_questions(out: Path, quick: bool) -> tuple[Path, Settings]:
+    """The same, for LR-Capsule and scenes with questions."""
+    held_out = 50 if quick else 300
+    counts = {"train": 1000 if quick else 4000} | dict.fromkeys(("val", "test", "test_b"), held_out)
+    settings = Settings(
+        model="lr-capsule",
+        backbone="tiny_cnn",
+        image_size=32,
+        max_words=10,
+        aux="none",
+        epochs=2 if quick else 8,
+        learning_rate=5e-3,
+    )
+    return draw_question_scenes(out / "scenes", counts, settings.image_size), settings

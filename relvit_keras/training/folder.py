@@ -1,6 +1,5 @@
 """The files of a run folder. Importing this loads no backend."""
 
-import hashlib
 import json
 import os
 import platform
@@ -12,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from relvit_keras import __version__
-from relvit_keras.data.records import Table
+from relvit_keras.data.images import digest
+from relvit_keras.data.records import TRAIN, Record, Table
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
+from relvit_keras.training.preflight import layout_parser
 from relvit_keras.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -92,6 +93,8 @@ class RunFolder:
         for name in ("keras", "keras-hub", "tensorflow", "jax", "torch", "numpy", "pillow"):
             with suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
+        if parser := layout_parser(table, settings):
+            versions["parser"] = parser
         manifest = {
             "format_version": FORMAT_VERSION,
             "table": str(table.source),
@@ -115,29 +118,35 @@ class RunFolder:
         return manifest
 
     def splits_by_digest(self) -> dict[str, str]:
-        """The split that each image was in, by its content, which a copy or a move keeps."""
+        """The split that each image was in, by its content. Of several, `train` counts."""
         rows = map(json.loads, self.rows.read_text(encoding="utf-8").splitlines())
-        return {row["sha256"]: row["split"] for row in rows}
+        return {
+            row["sha256"]: row["split"]
+            for row in sorted(rows, key=lambda row: row["split"] == TRAIN)
+        }
 
     def _rows_text(self, table: Table) -> str:
         """The table with its splits settled, as JSON Lines that `load_table` reads."""
         inside = os.path.abspath(self.path) + os.sep  # Images in the run move with it.
+        digests = {image: digest(image) for image in {row.image for row in table.records}}
         rows = (
             {
                 "image": row.image.removeprefix(inside),
-                "labels": row.labels,
+                **_task_cells(row),
                 "concepts": row.concepts,
                 "split": row.split,
-                "sha256": digest(row.image),
+                "sha256": digests[row.image],
             }
             for row in table.records
         )
         return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def digest(image: str) -> str:
-    with open(image, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _task_cells(row: Record) -> dict[str, Any]:
+    if row.question is None:
+        return {"labels": row.labels}
+    cells = {"question": row.question, "answer": row.labels, "question_type": row.question_type}
+    return cells if row.heads is None else cells | {"heads": row.heads}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import keras
 
 # The paths of weights in the layers that this package adds on top of a backbone.
-_HEADS = r".*(interaction_head|projection_head).*"
+_HEADS = r".*((interaction|projection|answer|rubi)_head|question_reader).*"
 
 
 def fine_tuning_optimizer(
@@ -14,7 +14,7 @@ def fine_tuning_optimizer(
     A rate that a new head needs in a short run would wreck a trained backbone.
 
     Args:
-        learning_rate: The peak for the classifier's head and RelViT's projection heads.
+        learning_rate: The peak for all that this package's models add to a backbone.
         backbone_learning_rate: The peak for every other weight.
         steps: Updates in the whole run.
     """

@@ -1,14 +1,46 @@
-"""`relvit check`: what training on a table would meet. This loads no backend."""
+"""What is settled and checked before training, and `relvit check`. This loads no backend."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from relvit_keras.backbones.sources import token_shape
-from relvit_keras.choices import QUEUE_SIZE
-from relvit_keras.data.checks import count_labels, table_warnings, training_problems
-from relvit_keras.data.table import load_table
+from relvit_keras.choices import QUEUE_SIZE, ROUTED_MODELS
+from relvit_keras.data.checks import count_labels, cut_warnings, table_warnings, training_problems
+from relvit_keras.data.concepts import with_question_concepts
+from relvit_keras.data.records import TRAIN, Table
+from relvit_keras.data.table import load_table, read_text
 from relvit_keras.errors import InputError
+from relvit_keras.language.parser import parser_version
+from relvit_keras.language.words import build_vocabulary
 from relvit_keras.training.settings import Settings
+
+
+def with_concepts(table: Table, settings: Settings) -> Table:
+    """The table, with its questions' concepts if training needs them and it names none."""
+    if not _takes_concepts_from_questions(table, settings):
+        return table
+    allowed = read_text(Path(settings.concepts)).split() if settings.concepts else None
+    return with_question_concepts(
+        table, allowed, max_concepts=settings.max_concepts, parser=settings.parser
+    )
+
+
+def layout_parser(table: Table, settings: Settings) -> str | None:
+    """The version of the parser, if the layouts need one."""
+    unparsed = settings.model in ROUTED_MODELS and any(row.heads is None for row in table.records)
+    return parser_version(settings.parser) if unparsed else None
+
+
+def require_parser(table: Table, settings: Settings) -> None:
+    """Raise if training would need a parser that is not installed."""
+    if not layout_parser(table, settings) and _takes_concepts_from_questions(table, settings):
+        parser_version(settings.parser)
+
+
+def _takes_concepts_from_questions(table: Table, settings: Settings) -> bool:
+    wanted = settings.concepts or not table.concepts
+    return bool(table.has_questions and settings.uses_concepts and wanted)
 
 
 def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, Any]:
@@ -33,7 +65,9 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             "problems": training_problems(table),
         }
         if not report["problems"]:
-            settings.for_table(table)
+            settings = settings.for_table(table)
+            report["warnings"] += cut_warnings(table, settings.max_words)
+            require_parser(table, settings)
         shape = token_shape(settings.backbone, settings.image_size)
     except InputError as error:
         report["problems"] += error.problems
@@ -46,11 +80,16 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
         )
     else:
         tokens, channels = shape
+        concepts = len(table.concepts)
+        unparsed = table.has_questions and not concepts and TRAIN in table.splits
+        if unparsed:  # The parser would tell, but it imports PyTorch.
+            concepts = min(settings.max_concepts, len(build_vocabulary(table.questions(TRAIN))))
         report["dictionary"] = {
-            "concepts": len(table.concepts),
+            "concepts": concepts,
             "queue_size": QUEUE_SIZE,
             "tokens": tokens,
             "channels": channels,
-            "bytes": (len(table.concepts) * QUEUE_SIZE + 1) * tokens * channels * 4,
+            "bytes": (concepts * QUEUE_SIZE + 1) * tokens * channels * 4,
+            "at_most": unparsed,
         }
     return report

@@ -18,12 +18,12 @@ from relvit_keras.training.settings import Settings
 
 
 class RunRecorder(keras.callbacks.Callback):
-    """Writes a run folder while `fit` trains a `RelViT`, and shows the progress.
+    """Writes a run folder while `fit` trains one of this package's models, and shows the progress.
 
-    After each epoch it saves a checkpoint, and the task model too if `val_map` is the best so
-    far (ties go to the lower `val_loss`). It stops early by `settings.patience`, and with an
-    error if the loss is not finite. Give `fit` validation data, `verbose=0` and
-    `initial_epoch=recorder.epochs.start`.
+    After each epoch it saves a checkpoint, and the task model too if `val_map` (for questions,
+    `val_accuracy`) is the best so far; ties go to the lower `val_loss`. It stops early by
+    `settings.patience`, and with an error if the loss is not finite. Give `fit` validation data,
+    `verbose=0` and `initial_epoch=recorder.epochs.start`.
 
     Args:
         folder: New or empty, unless resuming. Nothing is written until training begins.
@@ -42,6 +42,7 @@ class RunRecorder(keras.callbacks.Callback):
         self._folder = RunFolder(Path(folder))
         self._table = table
         self._settings = settings.for_table(table)
+        self._score = "val_accuracy" if table.has_questions else "val_map"
         self._history: checkpoint.History = []
         if self._folder.admit(table, self._settings, resume):
             self._history = checkpoint.checkpoint_history(self._folder.checkpoint)
@@ -51,7 +52,8 @@ class RunRecorder(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         image = (self._settings.image_size, self._settings.image_size, 3)
         if not self.model.built:  # TensorFlow would wait for the first batch.
-            self.model.build({"image": (None, *image), "views": (None, 2, *image)})
+            question = {"question": (None, None)} if self._table.has_questions else {}
+            self.model.build({"image": (None, *image), "views": (None, 2, *image), **question})
         if not self.model.optimizer.built:
             self.model.optimizer.build(self.model.trainable_variables)
         if self._history:
@@ -83,18 +85,18 @@ class RunRecorder(keras.callbacks.Callback):
         is_best = self._best_epoch() == epoch
         if is_best:
             with replacing(self._folder.model) as partial:
-                self.model.task_model.save(partial)
+                _unwrapped(self.model).save(partial)
         checkpoint.save_checkpoint(self._folder.checkpoint, self.model, self._history)
         write_json(self._folder.history, self._history)
 
         shown = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
         print(f"{self._title}  {seconds:.0f} s  {shown}{'  (best)' * is_best}", file=sys.stderr)
         if self._out_of_patience():
-            print(f"No better val_map in {self._settings.patience} epochs.", file=sys.stderr)
+            print(f"No better {self._score} in {self._settings.patience} epochs.", file=sys.stderr)
             self.model.stop_training = True
 
     def _best_epoch(self) -> int:
-        ranks = [(logs["val_map"], -logs["val_loss"]) for logs in self._history]
+        ranks = [(logs[self._score], -logs["val_loss"]) for logs in self._history]
         return ranks.index(max(ranks))
 
     def _out_of_patience(self) -> bool:
@@ -102,3 +104,7 @@ class RunRecorder(keras.callbacks.Callback):
         if not patience or not self._history:
             return False
         return len(self._history) - 1 - self._best_epoch() >= patience
+
+
+def _unwrapped(model: keras.Model) -> keras.Model:
+    return _unwrapped(model.task_model) if hasattr(model, "task_model") else model

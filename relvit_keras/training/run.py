@@ -3,31 +3,33 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from relvit_keras.data.checks import require_images
-from relvit_keras.data.images import ImageLike, prepare_image
-from relvit_keras.data.records import TEST, TRAIN, Table, multi_hot
+from relvit_keras.data.images import ImageLike, digest
+from relvit_keras.data.records import TEST, TRAIN, Record, Table, multi_hot
 from relvit_keras.data.table import read_table
 from relvit_keras.errors import InputError, require_positive
+from relvit_keras.language.parser import parser_version
+from relvit_keras.language.words import split_words
+from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
 from relvit_keras.metrics.exact import summarize
-from relvit_keras.progress import progress
-from relvit_keras.training.folder import RunFolder, digest, write_json
+from relvit_keras.training.folder import RunFolder, write_json
+from relvit_keras.training.inference import photo_logits, question_logits
 from relvit_keras.training.settings import Settings
 
 if TYPE_CHECKING:
     import keras
 
-_BATCH_SIZE = 32
+_Heads = Sequence[Sequence[int] | None]
 
 
 def load_run(folder: str | os.PathLike[str]) -> "Run":
@@ -40,7 +42,7 @@ class Run:
 
     Attributes:
         settings: The run's `Settings`, with its defaults filled in.
-        labels: The label of each of the model's outputs.
+        labels: The label or answer of each of the model's outputs.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -48,6 +50,8 @@ class Run:
         manifest = self._folder.read_manifest()
         self.settings = Settings(**manifest["settings"])
         self.labels: list[str] = manifest["labels"]
+        self._answers_questions = self.settings.model != "classifier"
+        self._parser: str | None = manifest["versions"].get("parser")
         if not self._folder.model.exists():
             raise InputError(f"{folder} has no model yet: its first epoch did not finish")
 
@@ -59,33 +63,37 @@ class Run:
         return load_model(self._folder.model)
 
     def predict(
-        self, images: Iterable[ImageLike] | ImageLike, questions: None = None, *, top: int = 5
+        self,
+        images: Iterable[ImageLike] | ImageLike,
+        questions: Iterable[str] | str | None = None,
+        *,
+        top: int = 5,
     ) -> list[dict[str, Any]]:
-        """The `top` labels of each image, best first, with scores from 0 to 1.
+        """The `top` labels or answers of each image, best first, with scores from 0 to 1.
 
         Args:
             images: Paths, Pillow images, or arrays of pixels from 0 to 255; or just one.
-            questions: Must be None: a classifier takes none.
+            questions: For a question model, one for each image. One question serves for every
+                image, and one image for every question.
             top: How many labels, at most.
 
         Returns:
             `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
-            `"image"` is the path, or else the image's place in `images`.
+            `"image"` is the path, or else the image's place in `images`. Each has its
+            `"question"` too, if there is one.
         """
-        if questions is not None:
-            raise InputError(f"{self._folder.path} holds a classifier, which takes no questions")
-        require_positive(top=top)
         items = _as_list(images)
-        return [
-            {
-                "image": os.fspath(image) if isinstance(image, str | os.PathLike) else place,
-                "predictions": [
-                    {"label": self.labels[index], "score": float(expit(logits[index]))}
-                    for index in np.argsort(-logits, kind="stable")[:top]
-                ],
-            }
-            for place, (image, logits) in enumerate(zip(items, self._logits(items), strict=True))
-        ]
+        names = [item if isinstance(item, str) else place for place, item in enumerate(items)]
+        if questions is None:
+            return self._predict(names, items, None, None, top)
+        texts = [questions] if isinstance(questions, str) else list(questions)
+        if len(items) == 1:
+            names, items = names * len(texts), items * len(texts)
+        elif len(texts) == 1:
+            texts *= len(items)
+        if len(items) != len(texts):
+            raise InputError(f"{len(items)} images, but {len(texts)} questions")
+        return self._predict(names, items, texts, None, top)
 
     def evaluate(self, table: str | os.PathLike[str] | None = None) -> dict[str, dict[str, Any]]:
         """Score each split apart, leaving out `train` unless there is no other.
@@ -95,24 +103,15 @@ class Run:
                 `test`, unless the run knows its image.
 
         Returns:
-            For each split: `map`, its `protocol`, the `chance` level, the number of `rows`,
-            the AP `per_class`, the classes with `no_positives`, and the table's
-            `unknown_labels`, for which the model has no output.
+            For each split, the scores that `docs/commands.md` lists under `evaluate`.
         """
-        rows = read_table(table or self._folder.rows, default_split="")
+        rows = read_table(table, default_split="") if table else self._own_rows
+        self._require_task(rows.has_questions, f", and {rows.source} is of the other kind")
         require_images(rows, [row for row in rows.records if table or row.split != TRAIN])
         if table:
             rows = self._with_own_splits(rows)
         splits = [split for split in rows.splits if split != TRAIN] or [TRAIN]
-
-        results = {}
-        for split in splits:
-            records = rows.rows(split)
-            logits = self._logits([record.image for record in records], f"Scoring {split}")
-            unknown = {label for record in records for label in record.labels} - set(self.labels)
-            results[split] = summarize(multi_hot(records, self.labels), logits, self.labels)
-            results[split]["unknown_labels"] = sorted(unknown)
-        return results
+        return {split: self._score(rows.rows(split), f"Scoring {split}") for split in splits}
 
     def record_metrics(self) -> dict[str, dict[str, Any]]:
         """`evaluate` the run's own rows, and keep the result in its `metrics.json`."""
@@ -122,10 +121,10 @@ class Run:
 
     def _with_own_splits(self, table: Table) -> Table:
         """Put each row that is `train` or has no split where this run had its image."""
-        known = self._folder.splits_by_digest()
+        known, content = self._folder.splits_by_digest(), cache(digest)
         records, trained_on = [], 0
         for row in table.records:
-            own = known.get(digest(row.image))
+            own = known.get(content(row.image))
             split = (own or row.split or TEST) if row.split in ("", TRAIN) else row.split
             trained_on += own == TRAIN != split
             records.append(replace(row, split=split))
@@ -134,21 +133,102 @@ class Run:
             warnings.warn(message, stacklevel=3)
         return Table(table.source, tuple(records))
 
-    def _logits(self, images: Sequence[ImageLike], title: str = "Predicting") -> NDArray[Any]:
-        prepare = partial(
-            prepare_image, size=self.settings.image_size, framing=self.settings.framing
+    def _predict_table(self, path: str | os.PathLike[str], top: int) -> list[dict[str, Any]]:
+        table = read_table(path, need_labels=False)
+        if self._answers_questions:
+            self._require_task(table.has_questions, f", and {table.source} has no such column")
+        require_images(table, table.records)
+        images = [row.image for row in table.records]
+        questions = [row.question or "" for row in table.records]
+        heads = [row.heads for row in table.records]
+        return self._predict(
+            images, images, questions if self._answers_questions else None, heads, top
         )
-        logits = np.empty((len(images), len(self.labels)))
-        with ThreadPoolExecutor() as pool:
-            for start in progress(range(0, len(images), _BATCH_SIZE), title):
-                part = slice(start, start + _BATCH_SIZE)
-                pixels = np.stack(list(pool.map(prepare, images[part])))
-                logits[part] = self.model.predict_on_batch(pixels)
-        return logits
+
+    def _predict(
+        self,
+        names: Sequence[str | int],
+        images: Sequence[ImageLike],
+        questions: Sequence[str] | None,
+        heads: _Heads | None,
+        top: int,
+    ) -> list[dict[str, Any]]:
+        self._require_task(questions is not None, "")
+        require_positive(top=top)
+        results: list[dict[str, Any]] = [{"image": name} for name in names]
+        for row, logits in self._logits(images, questions, heads, "Predicting"):
+            if questions is not None:
+                results[row]["question"] = questions[row]
+            scores = (expit if questions is None else softmax)(logits.astype(float))
+            results[row]["predictions"] = [
+                {"label": self.labels[index], "score": float(scores[index])}
+                for index in np.argsort(-logits, kind="stable")[:top]
+            ]
+        return results
+
+    def _score(self, rows: Sequence[Record], title: str) -> dict[str, Any]:
+        images = [row.image for row in rows]
+        if self._answers_questions:
+            questions, heads = [row.question or "" for row in rows], [row.heads for row in rows]
+            best = {
+                i: logits.argmax() for i, logits in self._logits(images, questions, heads, title)
+            }
+            answers = [self.labels[best[i]] for i in range(len(rows))]
+            scores = summarize_answers(rows, answers, self._blind_guesser)
+        else:
+            logits = photo_logits(self.model, self.settings, images, title)
+            scores = summarize(multi_hot(rows, self.labels), logits, self.labels)
+        unknown = {label for row in rows for label in row.labels} - set(self.labels)
+        return scores | {"unknown_labels": sorted(unknown)}
+
+    def _logits(
+        self,
+        images: Sequence[ImageLike],
+        questions: Sequence[str] | None,
+        heads: _Heads | None,
+        title: str,
+    ) -> Iterable[tuple[int, NDArray[Any]]]:
+        if questions is None:
+            return enumerate(photo_logits(self.model, self.settings, images, title))
+        text = self.model.encoder.encode(questions, self._trees(questions, heads))
+        return question_logits(self.model, self.settings, images, text, title)
+
+    def _trees(self, questions: Sequence[str], heads: _Heads | None) -> _Heads:
+        """Each question's tree from its table, or from the run's own; else None, to be parsed."""
+        trees = heads or [None] * len(questions)
+        if not self.model.encoder.num_layers or None not in trees:
+            return trees
+        if self._parser is not None:
+            if (now := parser_version(self.settings.parser)) != self._parser:
+                warnings.warn(
+                    f"the run was parsed by {self._parser}, and this is {now}", stacklevel=2
+                )
+            return trees
+        known = {
+            tuple(split_words(row.question or "")): row.heads for row in self._own_rows.records
+        }
+        return [
+            known.get(tuple(split_words(question))) if tree is None else tree
+            for question, tree in zip(questions, trees, strict=True)
+        ]
+
+    @cached_property
+    def _own_rows(self) -> Table:
+        return read_table(self._folder.rows)
+
+    @cached_property
+    def _blind_guesser(self) -> BlindGuesser:
+        return BlindGuesser(self._own_rows.rows(TRAIN))
+
+    def _require_task(self, has_questions: bool, detail: str) -> None:
+        if has_questions != self._answers_questions:
+            task = "needs a question" if self._answers_questions else "takes no questions"
+            raise InputError(f"{self._folder.path} holds a model that {task}{detail}")
 
 
 def _as_list(images: Any) -> list[ImageLike]:
     is_one = isinstance(images, str | os.PathLike | Image.Image) or (
         isinstance(images, np.ndarray) and images.dtype.kind in "uif" and images.ndim < 4
     )
-    return [images] if is_one else list(images)
+    items = [images] if is_one else images
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]

@@ -1,0 +1,105 @@
+"""What a table's columns mean."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from relvit_keras.data.records import Record, split_name
+from relvit_keras.errors import InputError
+from relvit_keras.language.layout import paths_to_root
+from relvit_keras.language.words import split_words
+
+_COLUMNS = [
+    "image",
+    "labels",
+    "question",
+    "answer",
+    "question_type",
+    "heads",
+    "split",
+    "concepts",
+    "group",
+]
+
+
+def header_fault(names: list[str], need_labels: bool) -> str | None:
+    required = ["image"]
+    if need_labels:
+        has_questions = "labels" not in names and ("question" in names or "answer" in names)
+        required += ["question", "answer"] if has_questions else ["labels"]
+    if missing := [column for column in required if column not in names]:
+        return (
+            f"no {' or '.join(map(repr, missing))} column among {', '.join(map(repr, names))}; "
+            "the first row must name the columns"
+        )
+    if need_labels and "labels" in names and "question" in names:
+        return (
+            "both a 'labels' and a 'question' column, so which is the task? Rename one; a "
+            "question's answers go under 'answer'"
+        )
+    if repeated := [column for column in _COLUMNS if names.count(column) > 1]:
+        return f"the {repeated[0]!r} column appears twice"
+    return None
+
+
+def to_record(
+    cells: Mapping[str, Any], folder: Path, default_split: str, line: int, need_labels: bool
+) -> Record:
+    image = _text(cells, "image")
+    if not image:
+        raise InputError("the 'image' cell is empty")
+    labels = _names(cells, "labels")
+    record = Record(
+        image=os.path.normpath(os.path.join(folder, image.replace("\\", "/"))),
+        labels=labels,
+        concepts=_names(cells, "concepts") if "concepts" in cells else labels,
+        split=split_name(_text(cells, "split")) or default_split,
+        group=_text(cells, "group"),
+        line=line,
+    )
+    if "question" not in cells:
+        return record
+
+    question, answers = _text(cells, "question"), _names(cells, "answer")
+    if need_labels and not answers:
+        raise InputError("the 'answer' cell is empty")
+    return replace(
+        record,
+        labels=answers,
+        question=question,
+        question_type=_text(cells, "question_type"),
+        heads=_heads(cells, split_words(question)),
+    )
+
+
+def _heads(cells: Mapping[str, Any], words: list[str]) -> tuple[int, ...] | None:
+    cell = cells.get("heads")
+    numbers = cell if isinstance(cell, list) else _text(cells, "heads").split()
+    if not numbers:
+        return () if "heads" in cells and not words else None
+    if len(numbers) != len(words) or not all(str(number).isdecimal() for number in numbers):
+        raise InputError(f"'heads' needs one index, from 0, for each of {words}; got {cell!r}")
+    heads = tuple(map(int, numbers))
+    paths_to_root(heads)
+    return heads
+
+
+def _text(cells: Mapping[str, Any], column: str) -> str:
+    return _trimmed(cells.get(column), column)
+
+
+def _names(cells: Mapping[str, Any], column: str) -> tuple[str, ...]:
+    cell = cells.get(column)
+    parts = cell if isinstance(cell, list) else _trimmed(cell, column).split("|")
+    return tuple(sorted({_trimmed(part, column) for part in parts} - {""}))
+
+
+def _trimmed(cell: object, column: str) -> str:
+    if cell is None:
+        return ""
+    if not isinstance(cell, str):
+        raise InputError(f"{column!r} must be text; got {json.dumps(cell)}")
+    return cell.strip()

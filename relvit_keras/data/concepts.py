@@ -1,0 +1,50 @@
+"""Concepts for a table of questions that names none."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from relvit_keras.choices import MAX_CONCEPTS, PARSER
+from relvit_keras.data.records import TRAIN, Table
+from relvit_keras.errors import InputError, require_positive
+from relvit_keras.language.concepts import content_lemmas, frequent_concepts
+from relvit_keras.language.parser import parse
+
+
+def with_question_concepts(
+    table: Table,
+    allowed: Collection[str] | None = None,
+    *,
+    max_concepts: int = MAX_CONCEPTS,
+    parser: str = PARSER,
+) -> Table:
+    """The table, with each training row's concepts taken from its question.
+
+    They are the lemmas of its nouns, verbs and adjectives. A question answered "no" has none, since
+    the image may well lack what it names.
+
+    Args:
+        table: A table of questions.
+        allowed: The lemmas that count. By default the `max_concepts` most frequent in training, but
+            for words such as "color" and "object".
+        max_concepts: The dictionary's memory grows with this.
+        parser: A spaCy model's name or folder.
+    """
+    require_positive(max_concepts=max_concepts)
+    if not table.has_questions:
+        raise InputError(f"{table.source} holds no questions")
+    rows = [row for row in table.rows(TRAIN) if "no" not in map(str.lower, row.labels)]
+    parses = parse([row.question or "" for row in rows], parser)
+    lemmas = {row: content_lemmas(found) for row, found in zip(rows, parses, strict=True)}
+    if allowed is None:
+        allowed = frequent_concepts(lemmas.values(), max_concepts)
+    wanted = {lemma.lower() for lemma in allowed}
+    records = tuple(
+        replace(row, concepts=tuple(sorted(wanted.intersection(lemmas.get(row, ())))))
+        for row in table.records
+    )
+    if not any(row.concepts for row in records):
+        raise InputError(
+            f"{table.source}: no training question mentions a concept. Give other concepts, or "
+            "train with no auxiliary loss"
+        )
+    return Table(table.source, records)

@@ -1,0 +1,31 @@
+"""From a question's text to word ids, layouts and concepts. This needs no backend."""
+
+from typing import TYPE_CHECKING
+
+from relvit_keras._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from relvit_keras.language.encoder import QuestionEncoder, layouts
+    from relvit_keras.language.glove import read_glove
+    from relvit_keras.language.layout import layout_from_heads
+    from relvit_keras.language.words import build_vocabulary, split_words
+
+__all__ = [
+    "QuestionEncoder",
+    "build_vocabulary",
+    "layout_from_heads",
+    "layouts",
+    "read_glove",
+    "split_words",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "QuestionEncoder": "encoder",
+        "build_vocabulary": "words",
+        "layout_from_heads": "layout",
+        "layouts": "encoder",
+        "read_glove": "glove",
+        "split_words": "words",
+    },
+)

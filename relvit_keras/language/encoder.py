@@ -1,0 +1,136 @@
+"""Questions as the arrays that a model takes."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.choices import PARSER
+from relvit_keras.errors import InputError, require_positive
+from relvit_keras.language.layout import NO_CAPSULE, layout_from_heads, prunable
+from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, split_words
+
+_Heads = Sequence[Sequence[int] | None]
+
+
+@dataclass(frozen=True)
+class QuestionEncoder:
+    """Turns questions into a batch's `"question"` and `"layout"`.
+
+    Each of this package's question models has its own, as `model.encoder`.
+
+    Args:
+        vocabulary: The words with ids 2, 3 and so on. 0 is padding, and 1 any other word.
+        max_words: A longer question is parsed whole and then cut, with a warning.
+        num_layers: The capsule layers to guide. With 0 there is no layout, and nothing is parsed.
+        prune: Give no capsule to leaves that are neither nouns nor colours.
+        parser: A spaCy model's name or folder.
+
+    Example:
+
+    >>> encoder = QuestionEncoder(["cube", "red", "the"], max_words=4, num_layers=1)
+    >>> batch = encoder.encode(["The red ball?"], heads=[[2, 2, 2]])
+    >>> batch["question"].tolist(), batch["layout"].tolist()
+    ([[4, 3, 1, 0]], [[[2, 2, 2, -1]]])
+    """
+
+    vocabulary: Sequence[str] = field(repr=False)
+    max_words: int
+    num_layers: int = 0
+    prune: bool = field(default=False, kw_only=True)
+    parser: str = field(default=PARSER, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_positive(max_words=self.max_words)
+        if isinstance(self.vocabulary, str) or len(set(self.vocabulary)) < len(self.vocabulary):
+            raise InputError("the vocabulary must be a list of distinct words")
+        object.__setattr__(self, "vocabulary", tuple(self.vocabulary))
+
+    @property
+    def num_ids(self) -> int:
+        """The rows that an embedding needs."""
+        return FIRST_WORD + len(self.vocabulary)
+
+    def encode(
+        self, questions: Sequence[str], heads: _Heads | None = None
+    ) -> dict[str, NDArray[np.int32]]:
+        """`"question"`, (B, max_words), and with layers `"layout"`, (B, num_layers, max_words).
+
+        Args:
+            questions: Their text.
+            heads: For each question, its tree as `layout_from_heads` takes it, or None to parse it.
+        """
+        ids = np.full((len(questions), self.max_words), PADDING, np.int32)
+        for row, words in zip(ids, _cut_words(questions, self.max_words), strict=True):
+            row[: len(words)] = [self._ids.get(word, UNKNOWN) for word in words]
+        if not self.num_layers:
+            return {"question": ids}
+        return {"question": ids, "layout": self._layouts(questions, heads)}
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.vocabulary, FIRST_WORD)}
+
+    def _layouts(self, questions: Sequence[str], heads: _Heads | None) -> NDArray[np.int32]:
+        given = [None] * len(questions) if heads is None else heads
+        keys = [
+            (question, None if tree is None else tuple(tree))
+            for question, tree in zip(questions, given, strict=True)
+        ]
+        parses = {}
+        if unparsed := list({question for question, tree in keys if tree is None}):
+            from relvit_keras.language.parser import parse
+
+            parses = dict(zip(unparsed, parse(unparsed, self.parser), strict=True))
+
+        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        distinct = np.full((len(places), self.num_layers, self.max_words), NO_CAPSULE, np.int32)
+        for padded, (question, tree) in zip(distinct, places, strict=True):
+            words = split_words(question)
+            if tree is not None and len(tree) != len(words):
+                raise InputError(f"{question!r} has {len(words)} words, but {len(tree)} heads")
+            if tree is not None and self.prune:
+                raise InputError("pruning needs the parser's tags, which given heads lack")
+            layout = layout_from_heads(
+                parses[question].heads if tree is None else tree, self.num_layers
+            )
+            if self.prune:
+                layout[:, prunable(words, parses[question].heads, parses[question].tags)] = (
+                    NO_CAPSULE
+                )
+            padded[:, : len(words)] = layout[:, : self.max_words]
+        return distinct[[places[key] for key in keys]]
+
+
+def layouts(
+    questions: Sequence[str],
+    num_layers: int,
+    max_words: int,
+    *,
+    prune: bool = False,
+    parser: str = PARSER,
+) -> tuple[NDArray[np.str_], NDArray[np.int32]]:
+    """Parse questions into their words, (B, max_words), and layouts, (B, num_layers, max_words).
+
+    Words are padded with `""`, and layouts with -1. `QuestionEncoder` explains the arguments.
+    """
+    require_positive(num_layers=num_layers)
+    encoder = QuestionEncoder((), max_words, num_layers, prune=prune, parser=parser)
+    padded = [words + [""] * (max_words - len(words)) for words in _cut_words(questions, max_words)]
+    return np.array(padded, str).reshape(-1, max_words), encoder._layouts(questions, None)
+
+
+def _cut_words(questions: Sequence[str], max_words: int) -> list[list[str]]:
+    if isinstance(questions, str):
+        raise InputError(f"give a list of questions; got the one string {questions!r}")
+    words = [split_words(question) for question in questions]
+    if cut := [text for text, row in zip(questions, words, strict=True) if len(row) > max_words]:
+        warnings.warn(
+            f"{len(cut):,} of {len(words):,} questions were cut to {max_words} words, the first "
+            f"being {cut[0]!r}",
+            stacklevel=3,
+        )
+    return [row[:max_words] for row in words]

@@ -1,0 +1,42 @@
+"""The loss for question answering."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Tensor
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class AnswerLoss(keras.losses.Loss):
+    """Cross-entropy between logits and each answer's score, both (B, answers).
+
+    A score is 1 for an accepted answer and 0 for any other, or VQA's soft score between.
+
+    Args:
+        binary: False takes a softmax, against the scores scaled to sum to 1; a row with no
+            accepted answer adds nothing. True is MCAN's loss: a sigmoid for each answer, summed.
+    """
+
+    def __init__(self, binary: bool = False, name: str = "answer_loss", **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+        self.binary = binary
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        require_scores(y_true, y_pred)
+        if self.binary:
+            return ops.sum(ops.softplus(y_pred) - y_true * y_pred, axis=-1)
+        shares = y_true / ops.maximum(ops.sum(y_true, axis=-1, keepdims=True), 1e-12)
+        return -ops.sum(shares * ops.log_softmax(y_pred, axis=-1), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"binary": self.binary}
+
+
+def require_scores(y_true: Tensor, y_pred: Tensor) -> None:
+    """Answer indices would broadcast against the logits, and give a wrong number in silence."""
+    if tuple(y_true.shape[1:]) != tuple(y_pred.shape[1:]):
+        raise ValueError(
+            f"each answer needs a target score, {tuple(y_pred.shape)}; got {tuple(y_true.shape)}"
+        )

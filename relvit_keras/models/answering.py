@@ -1,0 +1,135 @@
+"""What every question-answering model shares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import keras
+import numpy as np
+from keras import ops
+from numpy.typing import ArrayLike
+
+from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backbones.adapter import Backbone
+from relvit_keras.errors import InputError, require_choice
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.language.words import FIRST_WORD
+from relvit_keras.layers.reader import QuestionReader
+
+
+class QuestionModel(keras.Model):
+    """A backbone, a question reader, and a subclass's way from the two to an answer's logits.
+
+    A subclass passes its own arguments as `options`, sets `reader`, and ends with `_build_early`.
+    """
+
+    SMALL: ClassVar[dict[str, Any]]
+    reader: QuestionReader
+
+    def __init__(
+        self,
+        backbone: keras.Model | None,
+        encoder: QuestionEncoder,
+        answers: Sequence[str],
+        options: Mapping[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        if backbone is not None:
+            kwargs.setdefault("dtype", backbone.dtype_policy)
+        super().__init__(**kwargs)
+        if isinstance(answers, str) or not 0 < len(set(answers)) == len(answers):
+            raise InputError("answers must be a list of distinct names")
+        self.backbone = backbone
+        self.encoder = encoder
+        self.labels = list(answers)
+        self._options = dict(options)
+
+    @classmethod
+    def from_preset(cls, name: str, *args: Any, **kwargs: Any) -> Self:
+        """The model at the `"paper"`'s sizes, or at `"small"` ones that train on a CPU.
+
+        The other arguments are the constructor's, and override the preset.
+        """
+        presets = {"paper": {}, "small": cls.SMALL}
+        require_choice("the preset", name, list(presets))
+        return cls(*args, **presets[name] | kwargs)
+
+    def set_word_vectors(self, vectors: Mapping[str, ArrayLike]) -> None:
+        """Start these words' embeddings from their vectors, such as `language.read_glove`'s."""
+        self._build_reader()
+        embeddings = self.reader.embedding.embeddings
+        table = np.array(embeddings.numpy())
+        for index, word in enumerate(self.encoder.vocabulary, FIRST_WORD):
+            vector = np.asarray(vectors.get(word, table[index]))
+            if vector.shape != table.shape[1:]:
+                raise InputError(
+                    f"{word!r} has {vector.size} numbers, but embedding_dim is {table.shape[1]}"
+                )
+            table[index] = vector
+        embeddings.assign(table)
+
+    def build(self, input_shape: Mapping[str, Shape]) -> None:
+        self._require_keys(input_shape, ())
+        if "features" in input_shape:
+            features_shape = input_shape["features"]
+        else:
+            assert self.backbone is not None
+            images = keras.KerasTensor((None, *input_shape["image"][1:]))
+            features_shape = self.backbone(images).shape
+        self._build_reader()
+        with keras.name_scope("answer_head"):
+            self._build_head(features_shape[-1])
+
+    def call(self, inputs: Mapping[str, Tensor], training: bool | None = None) -> Tensor:
+        self._require_keys(inputs, ("question", "layout")[: 1 + bool(self.encoder.num_layers)])
+        if "features" in inputs:
+            features = inputs["features"]
+        else:
+            assert self.backbone is not None
+            features = self.backbone(inputs["image"], training=training)
+        layout = inputs.get("layout")
+        if self.encoder.num_layers:
+            wanted = (self.encoder.num_layers, inputs["question"].shape[1])
+            if tuple(inputs["layout"].shape[1:]) != wanted:
+                raise InputError(f"each layout must be {wanted}; got {inputs['layout'].shape[1:]}")
+        features = ops.cast(features, self.compute_dtype)
+        return self._answer(features, inputs["question"], layout, training)
+
+    def compute_output_spec(self, inputs: Any, training: bool | None = None) -> keras.KerasTensor:
+        self._require_keys(inputs, ("question",))
+        return keras.KerasTensor((inputs["question"].shape[0], len(self.labels)), "float32")
+
+    def _build_head(self, channels: int) -> None:
+        raise NotImplementedError
+
+    def _answer(
+        self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _build_early(self) -> None:
+        if isinstance(self.backbone, Backbone) and (size := self.backbone.image_size):
+            self.build({"image": (None, size, size, 3)})
+
+    def _build_reader(self) -> None:
+        if not self.reader.built:
+            self.reader.build((None, None))
+
+    def _require_keys(self, batch: Any, keys: Sequence[str]) -> None:
+        found = list(batch) if isinstance(batch, Mapping) else []
+        visual = "features" if self.backbone is None or "features" in found else "image"
+        if missing := [key for key in (visual, *keys) if key not in found]:
+            raise InputError(f"{self.name} takes a dict, and needs {missing}; got the keys {found}")
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **keras.layers.Layer.get_config(self),
+            **self._options,
+            "backbone": keras.saving.serialize_keras_object(self.backbone),
+            "vocabulary": list(self.encoder.vocabulary),
+            "answers": list(self.labels),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        backbone = keras.saving.deserialize_keras_object(config["backbone"])
+        return cls(**config | {"backbone": backbone})

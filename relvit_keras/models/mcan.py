@@ -1,0 +1,236 @@
+"""MCAN, plain and with routed capsules."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Tensor
+from relvit_keras.backbones.adapter import as_tokens
+from relvit_keras.choices import PARSER
+from relvit_keras.errors import InputError, require_positive
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.layers.capsule import LinguisticRoutingCapsule
+from relvit_keras.layers.coattention import (
+    Attention,
+    AttentionPooling,
+    FeedForward,
+    RoutedFeedForward,
+)
+from relvit_keras.layers.parts import built, dense, layer_norm
+from relvit_keras.layers.reader import QuestionReader, never_empty, word_mask
+from relvit_keras.models.answering import QuestionModel
+
+
+class _CoAttention(QuestionModel):
+    """Both MCANs. The last `encoder.num_layers` image blocks are routed."""
+
+    def __init__(
+        self,
+        backbone: keras.Model | None,
+        encoder: QuestionEncoder,
+        answers: Sequence[str],
+        options: dict[str, Any],
+        *,
+        embedding_dim: int = 300,
+        width: int = 512,
+        num_blocks: int = 6,
+        heads: int = 8,
+        feed_forward_units: int = 2048,
+        pooled_units: int = 1024,
+        dropout: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        sizes = {
+            "embedding_dim": embedding_dim,
+            "width": width,
+            "num_blocks": num_blocks,
+            "heads": heads,
+            "feed_forward_units": feed_forward_units,
+            "pooled_units": pooled_units,
+        }
+        require_positive(**sizes)
+        for name, count in {"heads": heads, "num_capsules": options.get("num_capsules", 1)}.items():
+            if width % count:
+                raise InputError(f"{name} must divide the width, {width}; got {count}")
+        if encoder.num_layers > num_blocks:
+            raise InputError(f"can't route {encoder.num_layers} of {num_blocks} blocks")
+        options = options | sizes | {"dropout": dropout, "max_words": encoder.max_words}
+        super().__init__(backbone, encoder, answers, options, **kwargs)
+        self.reader = QuestionReader(
+            encoder.num_ids,
+            embedding_dim,
+            width,
+            False,
+            dtype=self.dtype_policy,
+            name="question_reader",
+        )
+        self._build_early()
+
+    def _build_head(self, channels: int) -> None:
+        options = self._options
+        width, pooled, count = options["width"], options["pooled_units"], options["num_blocks"]
+        shape = (None, None, width)
+
+        def part(kind: type, name: str, *args: Any) -> Any:
+            return built(kind(*args, options["dropout"], dtype=self.dtype_policy, name=name), shape)
+
+        def stack(kind: type, name: str, size: int, count: int) -> list[Any]:
+            return [part(kind, f"{name}_{index}", size) for index in range(count)]
+
+        heads, units, routed = (
+            options["heads"],
+            options["feed_forward_units"],
+            self.encoder.num_layers,
+        )
+        self.word_attention = stack(Attention, "word_attention", heads, count)
+        self.word_feed_forward = stack(FeedForward, "word_feed_forward", units, count)
+        self.projection = dense(self, "projection", channels, width)
+        self.region_attention = stack(Attention, "region_attention", heads, count)
+        self.guided_attention = stack(Attention, "guided_attention", heads, count)
+        self.region_feed_forward = stack(FeedForward, "region_feed_forward", units, count - routed)
+        self.routed_feed_forward = [
+            part(RoutedFeedForward, f"routed_feed_forward_{index}", self._capsules(), index == 0)
+            for index in range(routed)
+        ]
+        self.word_pooling = part(AttentionPooling, "word_pooling", pooled)
+        self.region_pooling = part(AttentionPooling, "region_pooling", pooled)
+        self.norm = layer_norm(self, "norm", (None, pooled))
+        self.logits = dense(self, "logits", pooled, len(self.labels), dtype="float32")
+
+    def _capsules(self) -> LinguisticRoutingCapsule:
+        count = self._options["num_capsules"]
+        names = ("unary_units", "routing", "strength", "iterations")
+        return LinguisticRoutingCapsule(
+            count,
+            self._options["width"] // count,
+            **{name: self._options[name] for name in names},
+            dtype=self.dtype_policy,
+            name="capsules",
+        )
+
+    def _answer(
+        self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
+    ) -> Tensor:
+        text, is_word = self.reader(question)[0], word_mask(question)
+        for attend, transform in zip(self.word_attention, self.word_feed_forward, strict=True):
+            text = transform(attend(text, text, is_word, training=training), training=training)
+
+        regions = as_tokens(features)
+        is_region = never_empty(ops.any(regions != 0, axis=-1))
+        regions = self.projection(regions)
+        if self.routed_feed_forward:
+            count = self._options["num_capsules"]
+            words = LinguisticRoutingCapsule.initial_words(layout[:, 0] >= 0, count)
+        blocks = zip(self.region_attention, self.guided_attention, strict=True)
+        for index, (attend, guide) in enumerate(blocks):
+            regions = attend(regions, regions, is_region, training=training)
+            regions = guide(regions, text, is_word, training=training)
+            if (level := index - len(self.region_feed_forward)) < 0:
+                regions = self.region_feed_forward[index](regions, training=training)
+            else:
+                route = self.routed_feed_forward[level]
+                regions, words = route(regions, text, words, layout[:, level], training=training)
+
+        pooled = self.word_pooling(text, is_word, training=training)
+        pooled += self.region_pooling(regions, is_region, training=training)
+        return self.logits(self.norm(pooled))
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class MCAN(_CoAttention):
+    """Words attend to words, and image regions to regions and to words.
+
+    It takes `{"image", "question"}`, the second from `model.encoder`, and returns float32 logits,
+    (B, answers). `"features"`, (B, regions, C), can stand in for `"image"`; a region of all zeros
+    is padding. The defaults are MCAN-Small's sizes; `from_preset("small", ...)` has smaller ones.
+
+    From Yu et al., "Deep Modular Co-Attention Networks", CVPR 2019. It is RelViT's model for GQA.
+
+    Args:
+        backbone: From pixels to (B, N, C) or (B, H, W, C). With None it takes only `"features"`.
+        vocabulary: The words it knows: see `language.build_vocabulary`.
+        answers: The answer of each output.
+        max_words: A longer question is cut.
+        **kwargs: The sizes: `embedding_dim=300`; `width=512`, of the LSTM and the blocks;
+            `num_blocks=6`, for words and for regions; `heads=8`; `feed_forward_units=2048`;
+            `pooled_units=1024`; `dropout=0.1`.
+
+    Example:
+
+    >>> model = MCAN.from_preset("small", None, ["is", "it", "red"], ["no", "yes"])
+    >>> batch = {"features": ops.ones((1, 36, 2048)), **model.encoder.encode(["Is it red?"])}
+    >>> tuple(model(batch).shape)
+    (1, 2)
+    """
+
+    SMALL: ClassVar[dict[str, Any]] = {
+        "embedding_dim": 128,
+        "width": 128,
+        "num_blocks": 2,
+        "heads": 4,
+        "feed_forward_units": 256,
+        "pooled_units": 256,
+    }
+
+    def __init__(
+        self,
+        backbone: keras.Model | None,
+        vocabulary: Sequence[str],
+        answers: Sequence[str],
+        *,
+        max_words: int = 14,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(backbone, QuestionEncoder(vocabulary, max_words), answers, {}, **kwargs)
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class RoutedMCAN(_CoAttention):
+    """`MCAN`, with capsule layers in place of the last image blocks' feed-forward layers.
+
+    Each region's channels are cut into capsules, and capsule i is fused with word i. So only the
+    first `num_capsules` words are routed, though all guide the attention. It takes `"layout"` too.
+
+    The VQA model of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
+
+    Args:
+        backbone: As for `MCAN`, like `vocabulary`, `answers`, `max_words` and the other sizes.
+        prune: See `language.QuestionEncoder`, as for `parser`.
+        num_layers: How many blocks are routed.
+        num_capsules: It must divide the width.
+        unary_units: See `layers.LinguisticRoutingCapsule`, as for `routing`, `strength` and
+            `iterations`.
+    """
+
+    SMALL: ClassVar[dict[str, Any]] = MCAN.SMALL | {"num_layers": 2, "num_capsules": 8}
+
+    def __init__(
+        self,
+        backbone: keras.Model | None,
+        vocabulary: Sequence[str],
+        answers: Sequence[str],
+        *,
+        max_words: int = 14,
+        prune: bool = False,
+        parser: str = PARSER,
+        num_layers: int = 3,
+        num_capsules: int = 16,
+        unary_units: int = 32,
+        routing: str = "parser",
+        strength: float = 1.0,
+        iterations: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(num_layers=num_layers, num_capsules=num_capsules)
+        text: dict[str, Any] = {"num_layers": num_layers, "prune": prune, "parser": parser}
+        capsules = {
+            "num_capsules": num_capsules,
+            "unary_units": unary_units,
+            "routing": routing,
+            "strength": strength,
+            "iterations": iterations,
+        }
+        encoder = QuestionEncoder(vocabulary, max_words, **text)
+        super().__init__(backbone, encoder, answers, text | capsules, **kwargs)
