@@ -8,9 +8,10 @@
 
 import argparse
 import csv
+import json
+from importlib import metadata
 from pathlib import Path
 
-import easy_vqa
 import keras
 
 import relvit_keras as rk
@@ -23,16 +24,16 @@ parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
 SIZE, BATCH_SIZE, LEARNING_RATE, MAX_WORDS = 64, 64, 2e-3, 10
 
+# `import easy_vqa` would find this script, so its files are read directly.
+data = Path(str(metadata.distribution("easy-vqa").locate_file("easy_vqa/data")))
 path = arguments.out / "data" / "easy_vqa.csv"
 path.parent.mkdir(parents=True, exist_ok=True)
 with path.open("w", newline="", encoding="utf-8") as file:
     rows = csv.writer(file)
     rows.writerow(["image", "question", "answer", "split"])
     for split in ("train", "test"):
-        images = getattr(easy_vqa, f"get_{split}_image_paths")()
-        columns = getattr(easy_vqa, f"get_{split}_questions")()
-        for question, answer, image in zip(*columns, strict=True):
-            rows.writerow([images[image], question, answer, split])
+        for question, answer, image in json.loads((data / split / "questions.json").read_bytes()):
+            rows.writerow([data / split / "images" / f"{image}.png", question, answer, split])
 
 table = rk.data.load_table(path, seed=arguments.seed)
 settings = rk.training.Settings(

@@ -72,6 +72,27 @@ def compiled(function):
     return torch.compile(function)
 
 
+def gradients(function, *arrays):
+    """Of a scalar `function`, for each of its arguments."""
+    tensors = [keras.ops.convert_to_tensor(array) for array in arrays]
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            value = function(*tensors)
+        found = tape.gradient(value, tensors)
+    elif BACKEND == "jax":
+        import jax
+
+        found = jax.grad(lambda tensors: function(*tensors))(tensors)
+    else:
+        import torch
+
+        found = torch.autograd.grad(function(*(t.requires_grad_() for t in tensors)), tensors)
+    return [to_numpy(gradient) for gradient in found]
+
+
 def quick_compiler():
     """Under this `torch.compile` traces both passes, but spends no minutes on generating C++."""
     if BACKEND != "torch" or os.environ.get("RELVIT_TEST_INDUCTOR"):

@@ -123,9 +123,9 @@ def check(report: Mapping[str, Any]) -> str:
         parts.append(_table(["label", *counts], rows))
     if size := report["dictionary"]:
         parts.append(
-            f"RelViT's dictionary will take {'at most ' * size['at_most']}{size['bytes'] / 1e6:,.1f} "
-            f"MB of memory: {size['concepts']:,} concepts x {size['queue_size']} images x "
-            f"{size['tokens']} tokens x {size['channels']} channels."
+            f"RelViT's dictionary will take {'at most ' * size['at_most']}"
+            f"{size['bytes'] / 1e6:,.1f} MB of memory: {size['concepts']:,} concepts x "
+            f"{size['queue_size']} images x {size['tokens']} tokens x {size['channels']} channels."
         )
     findings = [f"warning: {warning}" for warning in report["warnings"]]
     findings += [f"problem: {problem}" for problem in report["problems"]] or ["No problems."]

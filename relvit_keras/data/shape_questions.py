@@ -133,7 +133,7 @@ class _Scene:
         return _phrase([*before, *adjectives], noun + "s" * plural, after)
 
     def _pick(self, options: Sequence[_Item]) -> _Item:
-        return options[self.rng.integers(len(options))]
+        return options[int(self.rng.integers(len(options)))]
 
 
 def _phrase(

@@ -90,13 +90,13 @@ class LinguisticRoutingCapsule(RoutedLayer):
 
     def _transform(self, capsules: Tensor, weights: Tensor) -> Tensor:
         leading = "br"[: len(capsules.shape) - 2]
-        votes = ops.einsum(f"{leading}id,idje->{leading}ije", capsules, self.kernel)
+        votes = ops.einsum(f"{leading}id,idje->{leading}ije", capsules, self._cast_kernel())
         return ops.sum(votes * weights, axis=-3)
 
     def _convolve(self, capsules: Tensor, weights: Tensor) -> Tensor:
         _, height, width, count, _ = ops.shape(capsules)
         shape = (-1, height, width, self.num_capsules, self.capsule_dim)
-        kernels = ops.reshape(self.kernel, (*self.kernel.shape[:-2], -1))
+        kernels = ops.reshape(self._cast_kernel(), (*self.kernel.shape[:-2], -1))
         # A loop, as TensorFlow on a CPU has no gradient for a grouped convolution.
         votes = (
             ops.conv(capsules[..., i, :], kernels[i], padding="same", data_format="channels_last")

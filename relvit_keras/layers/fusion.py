@@ -8,7 +8,7 @@ from keras import ops
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backbones.adapter import as_tokens, max_pool
 from relvit_keras.errors import InputError, require_positive
-from relvit_keras.layers.parts import built, dense
+from relvit_keras.layers.parts import dense
 from relvit_keras.layers.routing import RoutedLayer
 
 
@@ -103,10 +103,8 @@ class WordFusionCapsule(RoutedLayer):
     def build(self, image_shape: Shape, word_states_shape: Shape) -> None:
         if len(image_shape) != 4:
             raise InputError(f"image must be a feature map, (B, H, W, C); got {image_shape}")
-        units, size = (
-            built(self.fusion, image_shape, word_states_shape).units,
-            self.kernel_size or 1,
-        )
+        self.fusion.build(image_shape, word_states_shape)
+        units, size = self.fusion.units, self.kernel_size or 1
         self.kernel = self._add_kernel(
             (self.num_capsules, size, size, units, self.capsule_dim), fan_in=units * size**2
         )
@@ -129,8 +127,8 @@ class WordFusionCapsule(RoutedLayer):
         # (B, K', G, 2U), where G is 1, or D' for "mul", whose channels each route their own way.
         mixed = ops.einsum("bljg,blu->bjgu", ops.cast(weights, self.compute_dtype), word_parts)
         totals = [
-            self._convolve(image_parts, mixed[:, j], self.kernel[j])
-            for j in range(self.num_capsules)
+            self._convolve(image_parts, mixed[:, j], kernel)
+            for j, kernel in enumerate(ops.unstack(self._cast_kernel()))
         ]
         return self._outputs(ops.stack(totals, axis=3), weights, words, return_routing)
 

@@ -54,10 +54,10 @@ class RoutedLayer(keras.layers.Layer):
 
         K is L, unless `num_capsules` is given.
         """
-        mask = ops.cast(mask, "float32")
+        mask = ops.expand_dims(ops.cast(mask, "float32"), -2)
         length = ops.shape(mask)[-1]
-        identity = ops.eye(num_capsules or length, length, dtype="float32")
-        return ops.expand_dims(mask, -2) * identity
+        own = ops.arange(num_capsules or length)[:, None] == ops.arange(length)
+        return ops.where(own, mask, 0.0)
 
     def _build_routing(self, summary_dim: int) -> None:
         if self.routing == "none":
@@ -70,6 +70,9 @@ class RoutedLayer(keras.layers.Layer):
             self.pair_hidden = dense(self, "pair_hidden", summary_dim, 2 * units)
             self.pair_score = dense(self, "pair_score", units, 1)
 
+    def _cast_kernel(self) -> Tensor:
+        return ops.cast(self.kernel, self.compute_dtype)  # Autocasting is off, for `words`' sake.
+
     def _add_kernel(self, shape: Shape, fan_in: int) -> keras.Variable:
         # Keras would infer the fan from the shape, and take the capsule axes for a window's.
         initializer = keras.initializers.RandomNormal(stddev=(2 / fan_in) ** 0.5)
@@ -81,7 +84,7 @@ class RoutedLayer(keras.layers.Layer):
         """Float32 weights for the votes, (..., K, K', 1), or (..., K, K', D') for `"mul"`."""
         present = ops.ones_like(summaries[..., :1], "float32")  # (..., K, 1)
         if capsule_mask is not None:
-            present *= _per_sample(ops.cast(capsule_mask, "float32")[..., None], present)
+            present = present * _per_sample(ops.cast(capsule_mask, "float32")[..., None], present)
         if self.routing == "none":
             return (present * ops.full((self.num_capsules,), 1 / self.num_capsules))[..., None]
 
@@ -98,7 +101,7 @@ class RoutedLayer(keras.layers.Layer):
                 pairwise = _per_sample(_agreement(words, layout_level), logits)
             else:
                 pairwise = self._learned_pairwise(summaries)
-            pairwise *= self.strength * present * ops.swapaxes(present, -1, -2)
+            pairwise = pairwise * self.strength * present * ops.swapaxes(present, -1, -2)
             shares = propagate(ops.log_softmax(logits, axis=-1), pairwise, self.iterations)
         return (shares * present)[..., None]
 

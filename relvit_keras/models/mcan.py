@@ -79,11 +79,8 @@ class _CoAttention(QuestionModel):
         def stack(kind: type, name: str, size: int, count: int) -> list[Any]:
             return [part(kind, f"{name}_{index}", size) for index in range(count)]
 
-        heads, units, routed = (
-            options["heads"],
-            options["feed_forward_units"],
-            self.encoder.num_layers,
-        )
+        heads, units = options["heads"], options["feed_forward_units"]
+        routed = self.encoder.num_layers
         self.word_attention = stack(Attention, "word_attention", heads, count)
         self.word_feed_forward = stack(FeedForward, "word_feed_forward", units, count)
         self.projection = dense(self, "projection", channels, width)
@@ -133,9 +130,9 @@ class _CoAttention(QuestionModel):
                 route = self.routed_feed_forward[level]
                 regions, words = route(regions, text, words, layout[:, level], training=training)
 
-        pooled = self.word_pooling(text, is_word, training=training)
-        pooled += self.region_pooling(regions, is_region, training=training)
-        return self.logits(self.norm(pooled))
+        asked = self.word_pooling(text, is_word, training=training)
+        seen = self.region_pooling(regions, is_region, training=training)
+        return self.logits(self.norm(asked + seen))
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")

@@ -1,0 +1,86 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from relvit_keras import InputError
+from relvit_keras.language import layout_from_heads, layouts
+
+
+def groups(words, level):
+    numbers = dict.fromkeys(number for number in level if number >= 0)
+    return [" ".join(np.array(words)[np.equal(level, number)]) for number in numbers]
+
+
+def assert_groups_only_merge_into_one(layout):
+    together = layout[..., :, None] == layout[..., None, :]
+    assert (together[..., :-1, :, :] <= together[..., 1:, :, :]).all()
+    for level in layout[..., -1, :].reshape(-1, layout.shape[-1]):
+        assert len(set(level) - {-1}) == 1
+
+
+def test_the_papers_example():
+    (words,), (layout,) = layouts(["Are there more gray objects than tiny cylinders?"], 4, 10)
+    assert "than tiny cylinders" in groups(words, layout[0])
+    assert words[8:].tolist() == ["", ""]
+    assert (layout[:, 8:] == -1).all()
+
+
+def test_clevr_groups_only_merge_into_one(test_data):
+    lines = (test_data / "data/clevr/val_questions_2000.jsonl").read_text().splitlines()
+    questions = [json.loads(line)["question"] for line in lines]
+    for prune in (False, True):
+        words, layout = layouts(questions, 4, 46, prune=prune)
+        assert layout.shape == (2000, 4, 46)
+        assert_groups_only_merge_into_one(layout)
+        assert ((layout[:, 0] >= 0) == (words != "")).all() != prune
+
+
+def test_a_tall_tree_gives_its_top_levels():
+    chain = [1, 2, 3, 4, 4]
+    assert [groups(list("abcde"), level) for level in layout_from_heads(chain, 2)] == [
+        ["a b c d", "e"],
+        ["a b c d e"],
+    ]
+    assert groups(list("abcde"), layout_from_heads(chain, 6)[0]) == ["a b", "c", "d", "e"]
+
+
+def test_every_small_forest_merges_into_one():
+    forests = 0
+    for heads in itertools.product(range(4), repeat=4):
+        try:
+            layout = layout_from_heads(heads, 2)
+        except InputError as error:
+            assert "loop" in str(error)
+        else:
+            forests += 1
+            assert_groups_only_merge_into_one(layout)
+    assert forests == 5**3  # Cayley's count.
+
+
+def test_padding_stays_and_wrong_heads_are_refused():
+    assert layout_from_heads([1, 1, -1], 1).tolist() == [[1, 1, -1]]
+    assert layout_from_heads([], 2).shape == (2, 0)
+    with pytest.raises(InputError, match="word 1 has the head 2"):
+        layout_from_heads([0, 2], 1)
+
+
+def test_pruning_keeps_nouns_and_colours():
+    (words,), (layout,) = layouts(["Is the big cube left of the red ball?"], 3, 9, prune=True)
+    kept = set(words[layout[0] >= 0])
+    assert {"cube", "red", "ball"} <= kept
+    assert kept.isdisjoint({"the", "big", "of"})
+
+
+def test_odd_questions_work_and_a_cut_is_reported():
+    long = "Is the cube " + "left of the ball " * 9
+    questions = ["", " ?! ", "Why?", "There is a ball. Is it red?", "Don't 3.5 T-shirts fit?", long]
+    with pytest.warns(
+        UserWarning, match="1 of 6 questions were cut to 8 words, the first being 'Is"
+    ):
+        words, layout = layouts(questions, 3, 8)
+    assert (words != "").sum(axis=1).tolist() == [0, 0, 1, 7, 7, 8]
+    assert ((layout >= 0) == (words != "")[:, None]).all()
+    assert_groups_only_merge_into_one(layout[2:])
+    np.testing.assert_array_equal(layout[-1], layouts([long], 3, 50)[1][0, :, :8])
