@@ -14,8 +14,13 @@ from tests.helpers import ROOT
     "documented",
     [
         rk.backbones.from_preset,
-        rk.layers.ConceptFeatureDictionary,
+        rk.language.QuestionEncoder,
+        rk.language.layout_from_heads,
+        rk.language.split_words,
+        *(getattr(rk.layers, name) for name in rk.layers.__all__),
         rk.models.InteractionClassifier,
+        rk.models.LRCapsule,
+        rk.models.MCAN,
         rk.models.RelViT,
     ],
 )

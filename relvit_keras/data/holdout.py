@@ -40,23 +40,22 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
             held.add(index)
             taken.update(sizes[index])
 
-    has_questions = records[0].question is not None
-    if has_questions:
+    if records[0].question is not None:
         held_rows, training_rows = 0, sum(map(len, units))
         for index in shuffled:
             if held_rows < share * training_rows:
                 take(index)
                 held_rows += len(units[index]) * (index in held)
-    for label in [] if has_questions else sorted(totals, key=lambda name: (totals[name], name)):
-        wanted = max(1, round(share * totals[label]))
-        for index in holders[label]:
-            if taken[label] + sizes[index][label] <= wanted:
-                take(index)
-        # Where every group is larger than the share, the smallest will have to do.
-        for index in sorted(holders[label], key=lambda index: len(units[index])):
-            if taken[label]:
-                break
-            take(index)
+    else:
+        for label in sorted(totals, key=lambda name: (totals[name], name)):
+            wanted = max(1, round(share * totals[label]))
+            for index in holders[label]:
+                if taken[label] + sizes[index][label] <= wanted:
+                    take(index)
+            # Where every group is larger than the share, the smallest will have to do.
+            for index in sorted(holders[label], key=lambda index: len(units[index])):
+                if not taken[label]:
+                    take(index)
 
     images = {row.image for index in held for row in units[index]}
     return tuple(

@@ -7,13 +7,13 @@ from relvit_keras.cli.main import main
 
 @pytest.fixture
 def relvit(capsys):
-    """Run a command here. Returns what it printed: parsed, with --json; its errors, if it fails."""
+    """Run a command here. Returns its output, parsed with --json; or else its errors and warnings."""
 
     def run(*arguments, status=0):
         capsys.readouterr()
         actual = main(list(map(str, arguments)))
         output, errors = capsys.readouterr()
         assert actual == status, errors
-        return json.loads(output) if "--json" in arguments else output or errors
+        return json.loads(output) if "--json" in arguments else output + errors
 
     return run

@@ -66,8 +66,7 @@ def test_evaluate_takes_another_table(relvit, run, scenes, tmp_path):
     copy.write_text(scenes.read_text().replace(",split", ",ignored"))
     assert relvit("evaluate", run, "--json", copy) == relvit("evaluate", run, "--json")
     copy.write_text(scenes.read_text().replace(",train", ",test"))
-    with pytest.warns(UserWarning, match="trained on 48 of its held-out images"):
-        relvit("evaluate", run, copy)
+    assert "trained on 48 of its held-out images" in relvit("evaluate", run, copy)
 
     for name in "ab":
         shutil.copy(scenes.parent / "images/test_0000.png", tmp_path / f"{name}.png")
@@ -160,8 +159,14 @@ def test_a_folder_that_is_no_run_of_this_format_is_refused(relvit, tmp_path):
     assert "its format version is 2" in relvit("evaluate", tmp_path, status=1)
 
 
-def test_the_quick_demo_learns(relvit, tmp_path):
-    scores = relvit("demo", "--quick", "--out", tmp_path / "demo", "--json")["test"]
-    assert scores["map"] > scores["chance"] + 30
+def test_the_quick_demo_learns_with_no_parser(relvit, tmp_path, monkeypatch):
+    monkeypatch.setattr("relvit_keras.language.parser.find_spec", lambda name: None)
+    scores = relvit("demo", "--quick", "--out", tmp_path / "demo", "--json")
+    assert scores["test"]["map"] > scores["test"]["chance"] + 30
+    answers = scores["questions"]["test"]
+    assert answers["accuracy"] > answers["most_frequent"] + 10
+
     moved = shutil.move(tmp_path / "demo", tmp_path / "moved")
-    assert relvit("evaluate", moved, "--json")["test"] == scores
+    assert relvit("evaluate", moved, "--json")["test"] == scores["test"]
+    row = rk.data.load_table(moved / "questions/scenes/table.csv").rows("test")[0]
+    assert row.question in relvit("predict", moved / "questions", row.image, "--question", row.question)

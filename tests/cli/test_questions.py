@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.cli.main import main
+from tests.cli.test_check import NO_BACKEND
+from tests.helpers import python
+
+FLAGS = ["--backbone", "tiny_cnn", "--image-size", "16", "--epochs", "2"]
+
+
+@pytest.fixture(scope="module")
+def plain_table(question_scenes):
+    """As a user's: with no trees and no concepts."""
+    path = question_scenes.with_name("plain.csv")
+    path.write_text(question_scenes.read_text().replace("concepts,heads", "ignored,too"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(plain_table, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    flags = *FLAGS, "--model", "lr-mcan", "--rubi", "--max-concepts", "5"
+    assert main(["train", str(plain_table), "--out", str(folder), *flags]) == 0
+    return folder
+
+
+def test_check_lists_the_answers_and_a_cut_with_no_backend(plain_table):
+    flags = "--model", "lr-capsule", "--max-words", 6, "--json"
+    report = json.loads(python("-c", NO_BACKEND, "check", plain_table, *flags))
+    assert {"yes", "no", "1", "circle"} <= set(report["labels"])
+    assert list(report["splits"]) == ["train", "val", "test", "test_b"]
+    assert "questions will be cut to 6 words" in report["warnings"][-1]
+
+
+def test_a_routed_model_trains_with_concepts_from_its_questions(run):
+    manifest = json.loads((run / "run.json").read_text())
+    assert (manifest["settings"]["aux"], len(manifest["concepts"])) == ("relvit", 5)
+    assert manifest["versions"]["parser"].startswith("en_core_web_sm 3.")
+    assert json.loads((run / "history.json").read_text())[-1]["concept_local_loss"] > 0
+    assert type(rk.load_run(run).model) is rk.models.RoutedMCAN
+
+
+def test_evaluate_scores_what_predict_gives(relvit, run, plain_table):
+    rows = rk.data.load_table(plain_table).records
+    results = relvit("predict", run, "--table", plain_table, "--top", 1, "--json")
+    assert [(r["image"], r["question"]) for r in results] == [(r.image, r.question) for r in rows]
+    scores = relvit("evaluate", run, "--json")
+    for split in ("val", "test", "test_b"):
+        right = [
+            result["predictions"][0]["label"] in row.labels
+            for row, result in zip(rows, results, strict=True)
+            if row.split == split
+        ]
+        assert scores[split]["accuracy"] == pytest.approx(100 * sum(right) / len(right))
+    best = max(epoch["val_accuracy"] for epoch in json.loads((run / "history.json").read_text()))
+    assert scores["val"]["accuracy"] == pytest.approx(best)
+    assert "test_b: relation" in relvit("evaluate", run, "--per-class")
+
+
+def test_predict_answers_any_question(relvit, run, question_scenes):
+    image = question_scenes.parent / "images/test_00000.png"
+    questions = ["", "Zebras?", "There is a thing. Is it red?", "is it " * 20]
+    with pytest.warns(UserWarning, match="1 of 4 questions were cut"):
+        results = rk.load_run(run).predict(image, questions, top=99)
+    for result in results:
+        assert sum(guess["score"] for guess in result["predictions"]) == pytest.approx(1)
+
+    (alone,) = relvit("predict", run, image, "--question", questions[2], "--top", 1, "--json")
+    assert alone["predictions"] == [pytest.approx(results[2]["predictions"][0], abs=1e-5)]
+    assert "needs a question" in relvit("predict", run, image, status=1)
+
+
+def test_a_frozen_backbone_trains_from_the_store_with_glove(relvit, plain_table, tmp_path):
+    (tmp_path / "glove.txt").write_text("square 5 6 7\nzebra 1 2 3\n")
+    flags = *FLAGS, "--trainable-blocks", 0, "--glove", tmp_path / "glove.txt", "--parser", "absent"
+    scores = relvit("train", plain_table, "--out", tmp_path / "run", *flags, "--json")
+    # Training scored the stored features, and `evaluate` the images.
+    history = json.loads((tmp_path / "run/history.json").read_text())
+    assert scores["val"]["accuracy"] == pytest.approx(max(row["val_accuracy"] for row in history))
+    model = rk.load_run(tmp_path / "run").model
+    square = model.encoder.encode(["square"])["question"][0, 0]
+    assert model.reader.embedding.embeddings.numpy()[square] == pytest.approx([5, 6, 7], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "classifier"], "holds questions, which classifier can't train on"),
+        (["--routing", "unary"], "routing is a setting of lr-capsule, lr-mcan; not of mcan"),
+        (["--framing", "crop"], "never cropped"),
+        (["--model", "lr-mcan", "--parser", "xx_absent"], "python -m spacy download xx_absent"),
+        (["--glove", "gone.txt"], "gone.txt: No such file"),
+        (["--concepts", "gone.txt"], "gone.txt: No such file"),
+    ],
+)
+def test_wrong_settings_leave_no_folder(relvit, plain_table, tmp_path, flags, message):
+    out = tmp_path / "run"
+    assert message in relvit("train", plain_table, "--out", out, *FLAGS, *flags, status=1)
+    assert not out.exists()

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import relvit_keras as rk
+from relvit_keras.data import batches, load_table, prepare_image, store_features
+from relvit_keras.language import QuestionEncoder
+from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
+from tests.helpers import small_backbone, to_numpy
+
+ENCODER = QuestionEncoder(["is", "what"], max_words=12, num_layers=2)
+
+
+def table_of(folder, *lines, header="image,question,answer", **options):
+    (folder / "table.csv").write_text("\n".join([header, *lines]), encoding="utf-8")
+    return load_table(folder / "table.csv", **{"val_share": 0} | options)
+
+
+def test_questions_and_answers_stay_as_typed(tmp_path):
+    table = table_of(tmp_path, 'a.png," Which, of the two? ", 007 | NA', "a.png,,1.0")
+    assert [(row.question, row.labels) for row in table.records] == [
+        ("Which, of the two?", ("007", "NA")),
+        ("", ("1.0",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "message"),
+    [
+        ("image,question", "a.png,why", "row 1: no 'answer' column"),
+        ("image,question,labels", "a.png,why,cat", "row 1: both a 'labels' and a 'question'"),
+        ("image,question,answer", "a.png,why,", "row 2: the 'answer' cell is empty"),
+        ("image,question,answer", "a.png,red, or blue,red", "row 2: 4 cells"),
+        ("image,question,answer,heads", "a.png,is it,no,0", "row 2: 'heads' needs one index"),
+        ("image,question,answer,heads", "a.png,is it,no,1 0", "row 2: .* form a loop"),
+    ],
+)
+def test_faults_name_their_row(tmp_path, header, line, message):
+    with pytest.raises(rk.InputError, match=rf"table\.csv, {message}"):
+        table_of(tmp_path, line, header=header)
+
+
+def test_a_tenth_of_the_images_are_held_out_with_all_their_questions(tmp_path):
+    lines = [f"{n}.png,is it,yes\n{n}.png,what is it,answer{n // 2}" for n in range(100)]
+    table = table_of(tmp_path, *lines, val_share=0.1)
+    train, val = ({row.image for row in table.rows(split)} for split in ("train", "val"))
+    assert (len(train), len(val), train & val) == (90, 10, set())
+    assert {label for row in table.rows("train") for label in row.labels} == set(table.labels)
+
+
+def test_concepts_are_the_lemmas_of_questions_not_answered_no(tmp_path):
+    table = table_of(
+        tmp_path,
+        "a.png,What color are the horses that the tall man rides?,brown,train",
+        "a.png,Is there a dog?,No,train",
+        "b.png,Where is the horse?,left,train",
+        "c.png,Where is the cat?,left,test",
+        header="image,question,answer,split",
+    )
+
+    def concepts(*allowed, **options):
+        found = rk.data.with_question_concepts(table, *allowed, **options)
+        return [" ".join(row.concepts) for row in found.records]
+
+    assert concepts() == ["horse man ride tall", "", "horse", ""]
+    assert concepts(max_concepts=1) == ["horse", "", "horse", ""]
+    assert concepts(["Man", "dog"]) == ["man", "", "", ""]
+    with pytest.raises(rk.InputError, match="no training question mentions a concept"):
+        concepts(["cat"])
+
+
+def test_a_questions_image_is_whole_and_never_augmented(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 255, (8, 20, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    lines = [f"a.png,what is,{n}|x,1 1,thing" for n in range(8)]
+    table = table_of(tmp_path, *lines, header="image,question,answer,heads,concepts")
+    ((x, y),) = batches(table, "train", 8, encoder=ENCODER).as_numpy_iterator()
+    np.testing.assert_array_equal(x["image"], [prepare_image(pixels, 8, "squash")] * 8)
+    assert x["views"].std(axis=0).mean() > 1
+    assert (x["question"][:, :3] == [3, 2, 0]).all()
+    assert (x["layout"][:, :, :3] == [1, 1, -1]).all()
+    assert y.sum(axis=0).tolist() == [1] * 8 + [8]
+    with pytest.raises(rk.InputError, match="pass encoder="):
+        batches(table, "train")
+
+
+def test_a_frozen_backbone_runs_once_for_each_image(question_scenes, monkeypatch):
+    table, backbone, seen = load_table(question_scenes), small_backbone(), []
+    with pytest.raises(rk.InputError, match="only a frozen backbone"):
+        store_features(backbone, table, 8)
+    backbone.trainable = False
+
+    def run(pixels):
+        if seen == [8]:
+            seen.append(0)
+            raise KeyboardInterrupt
+        seen.append(len(pixels))
+        return to_numpy(backbone(pixels))
+
+    monkeypatch.setattr("relvit_keras.data.features._BATCH_SIZE", 8)
+    monkeypatch.setattr(backbone, "predict_on_batch", run)
+    with pytest.raises(KeyboardInterrupt):
+        store_features(backbone, table, 8)
+    store_features(backbone, table, 8)
+    store = store_features(backbone, table, 8)
+    assert seen == [8, 0, 8, 4]  # The 20 images, through a stop and a second run.
+
+    rows = table.rows("train")
+    dataset = batches(table, "train", 8, 999, encoder=ENCODER, features=store, training=False)
+    ((x, _),) = dataset.as_numpy_iterator()
+    expected = backbone(np.stack([prepare_image(row.image, 8, "squash") for row in rows]))
+    np.testing.assert_allclose(x["features"], to_numpy(expected), atol=1e-5)
+    assert isinstance(store[rows[0].image], np.memmap)
+    with pytest.raises(rk.InputError, match="no stored features"):
+        batches(table, "test", 8, encoder=ENCODER, features=store)
+
+    backbone.weights[0].assign(backbone.weights[0] + 1)
+    assert store_features(backbone, table, 8).path != store.path
+
+
+def test_scores_beside_what_ignoring_the_image_gets(tmp_path):
+    train = ["how many,2,count"] * 3 + ["is it red,no,check"] * 2 + ["is it big,yes,check"]
+    test = ["Is it BIG?,yes,check", "is it new,no,check", "how many,1|2,count", "how many,3,count"]
+    lines = [f"a.png,{row},train" for row in train] + [f"b.png,{row},test" for row in test]
+    table = table_of(tmp_path, *lines, header="image,question,answer,question_type,split")
+    blind = BlindGuesser(table.rows("train"))
+    scores = summarize_answers(table.rows("test"), ["yes", "yes", "1", "2"], blind)
+    assert [scores[key] for key in ("accuracy", "question_only", "most_frequent")] == [50, 75, 25]
+    assert scores["per_type"]["check"]["question_only"] == 100
+    assert scores["per_class"] == {"1": 100, "2": 100, "3": 0, "no": 0, "yes": 100}

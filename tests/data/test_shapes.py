@@ -1,0 +1,85 @@
+import re
+
+import numpy as np
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.data import shapes
+from relvit_keras.language import layout_from_heads
+
+
+def answer_from_text(question, things):
+    """Reads the question back, with no part of the code that wrote it."""
+
+    def named(phrase):
+        words = {word.removesuffix("s") for word in phrase.split()} - {"thing"}
+        return [thing for thing in things if words <= {thing.size, thing.color, thing.shape}]
+
+    if match := re.fullmatch(r"what (\w+) is the (.+)", question):
+        (thing,) = named(match[2])
+        return getattr(thing, match[1])
+    if match := re.fullmatch(r"how many (.+) are there", question):
+        return str(len(named(match[1])))
+    if match := re.fullmatch(r"are there (more|fewer) (.+) than (.+)", question):
+        first, second = len(named(match[2])), len(named(match[3]))
+        return "yes" if (first > second if match[1] == "more" else first < second) else "no"
+    match = re.fullmatch(r"is the (.+) (left of|right of|above|below) the (.+)", question)
+    (a,), (b,) = named(match[1]), named(match[3])
+    holds = {"left of": a.x < b.x, "right of": a.x > b.x, "above": a.y < b.y, "below": a.y > b.y}
+    return "yes" if holds[match[2]] else "no"
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    """A table, and the things in each of its images."""
+    scenes, draw = [], shapes.draw
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shapes, "draw", lambda *given: scenes.append(given[0]) or draw(*given))
+        path = shapes.draw_question_scenes(tmp_path_factory.mktemp("s"), {"a": 80, "x_b": 80})
+    table = rk.data.load_table(path)
+    return table, dict(zip(dict.fromkeys(row.image for row in table.records), scenes, strict=True))
+
+
+def test_answers_follow_from_the_scene(drawn):
+    table, things = drawn
+    for row in table.records:
+        assert row.labels == (answer_from_text(row.question, things[row.image]),), row
+    kinds = {row.question_type for row in table.records}
+    assert kinds == {"attribute", "comparison", "count", "relation"}
+
+
+def test_each_thing_is_drawn_in_its_place_and_colour(drawn):
+    for image, things in drawn[1].items():
+        pixels = rk.data.prepare_image(image, 48)
+        for thing in things:
+            centre = pixels[int(thing.y * 48), int(thing.x * 48)]
+            np.testing.assert_allclose(centre, shapes._COLOURS[thing.color], atol=1)
+
+
+def test_the_conditions_swap_colours_and_shapes(drawn):
+    table, things = drawn
+
+    def colours(split, shape):
+        seen = (thing for row in table.rows(split) for thing in things[row.image])
+        return {thing.color for thing in seen if thing.shape == shape}
+
+    first, second = {"gray", "blue", "brown", "yellow"}, {"red", "green", "purple", "cyan"}
+    assert colours("a", "square") == colours("x_b", "triangle") == first
+    assert colours("a", "triangle") == colours("x_b", "square") == second
+    assert colours("a", "circle") == colours("x_b", "circle") == first | second
+
+
+def test_the_trees_group_each_noun_with_its_words(drawn):
+    pattern = r"are there more \w+ than \w+ \w+"
+    row = next(row for row in drawn[0].records if re.fullmatch(pattern, row.question))
+    assert layout_from_heads(row.heads, 3)[0].tolist() == [0, 1, 2, 3, 6, 6, 6]
+
+
+def test_a_seed_fixes_the_scenes_and_none_are_overwritten(tmp_path):
+    def files(name, seed):
+        folder = shapes.draw_question_scenes(tmp_path / name, {"train": 3}, seed=seed).parent
+        return [path.read_bytes() for path in sorted(folder.rglob("*.*"))]
+
+    assert files("a", 0) == files("b", 0) != files("c", 1)
+    with pytest.raises(rk.InputError, match="already holds"):
+        files("a", 1)
