@@ -169,4 +169,6 @@ def test_the_quick_demo_learns_with_no_parser(relvit, tmp_path, monkeypatch):
     moved = shutil.move(tmp_path / "demo", tmp_path / "moved")
     assert relvit("evaluate", moved, "--json")["test"] == scores["test"]
     row = rk.data.load_table(moved / "questions/scenes/table.csv").rows("test")[0]
-    assert row.question in relvit("predict", moved / "questions", row.image, "--question", row.question)
+    assert row.question in relvit(
+        "predict", moved / "questions", row.image, "--question", row.question
+    )
