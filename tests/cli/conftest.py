@@ -7,7 +7,7 @@ from relvit_keras.cli.main import main
 
 @pytest.fixture
 def relvit(capsys):
-    """Run a command here. Returns its output, parsed with --json; or else its errors and warnings."""
+    """Run a command here. Returns its parsed output with --json, and else all that it printed."""
 
     def run(*arguments, status=0):
         capsys.readouterr()
