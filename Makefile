@@ -9,7 +9,7 @@ setup: .venv/installed .venv/english
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[jax,torch,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[jax,torch,dev]'
 	touch $@
 
 # spaCy's English model is not on PyPI. conda-forge has it, and so has spaCy's own site.
@@ -29,9 +29,9 @@ endif
 demo: setup
 	$(BIN)/relvit demo
 
-# Two at a time: most of a test's time goes on tracing and compiling, which use one core.
+# Side by side: most of a test's time goes on tracing and compiling, which use one core.
 test: setup
-	$(MAKE) --no-print-directory --keep-going --jobs 2 $(BACKENDS:%=test-%) lint
+	$(MAKE) --no-print-directory --keep-going --jobs 3 $(BACKENDS:%=test-%) lint
 
 lint: setup
 	$(BIN)/ruff check .

@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    print(json.dumps(outcome.result, indent=1) if arguments.json else outcome.text)
+    text = outcome.text.encode(errors="backslashreplace").decode()  # An argument may hold any byte.
+    print(json.dumps(outcome.result, indent=1) if arguments.json else text)
     return int(outcome.failed)
 
 

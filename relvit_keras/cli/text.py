@@ -121,9 +121,15 @@ def check(report: Mapping[str, Any]) -> str:
         ]
         rows.append(["(rows)", *(f"{size:,}" for size in report["splits"].values())])
         parts.append(_table(["label", *counts], rows))
-    if size := report["dictionary"]:
+    if store := report["stored_features"]:
         parts.append(
-            f"RelViT's dictionary will take {'at most ' * size['at_most']}"
+            f"The frozen backbone's features of {store['images']:,} images will take "
+            f"{store['bytes'] / 1e6:,.1f} MB of disk."
+        )
+    if size := report["dictionary"]:
+        subject = "With --aux relvit, the" if store else "RelViT's"
+        parts.append(
+            f"{subject} dictionary will take {'at most ' * size['at_most']}"
             f"{size['bytes'] / 1e6:,.1f} MB of memory: {size['concepts']:,} concepts x "
             f"{size['queue_size']} images x {size['tokens']} tokens x {size['channels']} channels."
         )

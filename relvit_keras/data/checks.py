@@ -56,9 +56,9 @@ def table_warnings(table: Table) -> list[str]:
         warnings.append(f"no training row has {some_of(unseen)}; {learner} can learn such a label")
     spellings = defaultdict(list)
     for label in table.labels:
-        spellings[label.casefold()].append(label)
+        spellings[label.casefold().removesuffix(".0")].append(label)
     warnings += [
-        f"{some_of(labels)} differ only in case, and are separate labels"
+        f"{some_of(labels)} differ only in case or a '.0', and are separate labels"
         for labels in spellings.values()
         if len(labels) > 1
     ]
@@ -66,14 +66,15 @@ def table_warnings(table: Table) -> list[str]:
         warnings.append(f"each of {some_of(lists)} is one label; '|' separates several")
     if table.has_questions:
         warnings += _question_warnings(table)
-    elif split_up := [
-        row.image
+    if split_up := [
+        f"{first.line} and {row.line}"
         for row, first in _repeats(table)
         if row.split == first.split and row.labels != first.labels
     ]:
+        kind = "answers to one question" if table.has_questions else "labels of one image"
         warnings.append(
-            f"rows disagree on the labels of {some_of(split_up)}; each row counts as the whole "
-            "truth, so join an image's labels with '|' in one row"
+            f"rows {some_of(split_up)} disagree on the {kind}; each row counts as the whole "
+            "truth, so join them with '|' in one row"
         )
     return [f"{table.source}: {warning}" for warning in warnings]
 
@@ -83,8 +84,8 @@ def cut_warnings(table: Table, max_words: int | None) -> list[str]:
         return []
     cut = [row for row in table.records if len(split_words(row.question or "")) > max_words]
     return [
-        f"{locate(table.source, row.line)}: this and {len(cut) - 1:,} more questions will be cut "
-        f"to {max_words} words"
+        f"{locate(table.source, row.line)}: this question will be cut to {max_words} words "
+        f"({len(cut):,} in all)"
         for row in cut[:1]
     ]
 
@@ -117,7 +118,8 @@ def _split_problems(table: Table) -> list[str]:
     elif not any(row.labels for row in table.records if row.split == VAL):
         problem = (
             "no labelled 'val' row to choose a checkpoint by. Mark some; or, to have them held "
-            "out, give a class two or more training images that share no group"
+            f"out, give {'the table' if table.has_questions else 'a class'} two or more training "
+            "images that share no group"
         )
     else:
         return []

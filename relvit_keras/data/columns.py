@@ -33,7 +33,7 @@ def header_fault(names: list[str], need_labels: bool) -> str | None:
     if missing := [column for column in required if column not in names]:
         return (
             f"no {' or '.join(map(repr, missing))} column among {', '.join(map(repr, names))}; "
-            "the first row must name the columns"
+            "the first row must name 'image' and either 'labels', or 'question' and 'answer'"
         )
     if need_labels and "labels" in names and "question" in names:
         return (
@@ -100,6 +100,8 @@ def _names(cells: Mapping[str, Any], column: str) -> tuple[str, ...]:
 def _trimmed(cell: object, column: str) -> str:
     if cell is None:
         return ""
+    if isinstance(cell, bool):
+        return json.dumps(cell)
     if not isinstance(cell, str):
         raise InputError(f"{column!r} must be text; got {json.dumps(cell)}")
     return cell.strip()

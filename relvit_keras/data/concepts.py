@@ -44,7 +44,7 @@ def with_question_concepts(
     )
     if not any(row.concepts for row in records):
         raise InputError(
-            f"{table.source}: no training question mentions a concept. Give other concepts, or "
-            "train with no auxiliary loss"
+            f"{table.source}: no training question mentions a concept. Add a 'concepts' column, "
+            "or train with aux 'none'"
         )
     return Table(table.source, records)

@@ -16,8 +16,9 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
     """Move about `share` of the training images to `val`.
 
     Rows that share an image or a group move together. Classes are served rarest first: each
-    gets at least one held-out image if it can, and none loses its last training image. Answers
-    keep only the second promise: most are so rare that the first would hold out half the table.
+    gets at least one held-out image if it can, and none loses its last training image. Most answers
+    are so rare that the first promise would hold out half the table. They get only the second, and
+    only as far as the share allows.
     """
     units = _units([record for record in records if record.split == TRAIN])
     sizes = [
@@ -41,11 +42,12 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[Record
             taken.update(sizes[index])
 
     if records[0].question is not None:
-        held_rows, training_rows = 0, sum(map(len, units))
-        for index in shuffled:
-            if held_rows < share * training_rows:
-                take(index)
-                held_rows += len(units[index]) * (index in held)
+        missing = share * sum(map(len, units))
+        for choose in (take, held.add):
+            for index in shuffled:
+                if missing > 0 and index not in held and len(held) < len(units) - 1:
+                    choose(index)
+                    missing -= len(units[index]) * (index in held)
     else:
         for label in sorted(totals, key=lambda name: (totals[name], name)):
             wanted = max(1, round(share * totals[label]))

@@ -116,8 +116,10 @@ def _json_rows(source: Path, text: str, need_labels: bool) -> _Rows:
         if not row_text.strip():
             continue
         try:
-            # Labels are text: 1.0 must not become 1.
-            row = json.loads(row_text, parse_int=str, parse_float=str)
+            # Labels are text: 1.0 must not become 1. NaN is how data frames write an empty cell.
+            row = json.loads(
+                row_text, parse_int=str, parse_float=str, parse_constant=lambda _: None
+            )
         except json.JSONDecodeError as error:
             yield line, f"not JSON ({error.msg}); JSON Lines has one object on each line"
             continue

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from relvit_keras.choices import PARSER
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.language.layout import NO_CAPSULE, layout_from_heads, prunable
-from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, split_words
+from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, require_list, split_words
 
 _Heads = Sequence[Sequence[int] | None]
 
@@ -124,8 +124,7 @@ def layouts(
 
 
 def _cut_words(questions: Sequence[str], max_words: int) -> list[list[str]]:
-    if isinstance(questions, str):
-        raise InputError(f"give a list of questions; got the one string {questions!r}")
+    require_list(questions)
     words = [split_words(question) for question in questions]
     if cut := [text for text, row in zip(questions, words, strict=True) if len(row) > max_words]:
         warnings.warn(

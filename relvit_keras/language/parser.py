@@ -18,6 +18,7 @@ from relvit_keras.choices import PARSER
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 from relvit_keras.language.trees import RULES_VERSION, Parse, read_parse
+from relvit_keras.language.words import normalize
 from relvit_keras.progress import progress
 
 _CHUNK = 2000  # Some five seconds of work: about what a new process takes to start.
@@ -25,7 +26,7 @@ _CHUNK = 2000  # Some five seconds of work: about what a new process takes to st
 
 def parse(questions: Sequence[str], parser: str = PARSER) -> list[Parse]:
     """Parse with the spaCy model that `parser` names: an installed one, or a folder."""
-    texts = [" ".join(question.split()) for question in questions]
+    texts = [normalize(question) for question in questions]
     version = parser_version(parser)
     path = cache_folder("parses") / "parses.sqlite"
     try:
@@ -57,10 +58,8 @@ def parser_version(parser: str) -> str:
     package = find_spec(parser) if parser.isidentifier() else None
     folder = Path(package.origin).parent if package and package.origin else Path(parser)
     if not (folder / "meta.json").is_file():
-        name = parser if parser.isidentifier() else PARSER
-        raise InputError(
-            f"{parser}: no such spaCy model or folder. Run: python -m spacy download {name}"
-        )
+        remedy = f". Run: python -m spacy download {parser}" if parser.isidentifier() else ""
+        raise InputError(f"{parser}: no such spaCy model or folder{remedy}")
     meta = read_json(folder / "meta.json")
     # A retrained model often keeps its version number, but not its scores.
     scores = hashlib.sha256(json.dumps(meta.get("performance")).encode()).hexdigest()[:8]

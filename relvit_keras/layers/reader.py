@@ -51,7 +51,9 @@ class QuestionReader(keras.layers.Layer):
             sequence, last, *_ = direction(embedded, mask=mask)
             states.append(ops.flip(sequence, axis=1) if direction.go_backwards else sequence)
             summaries.append(last)
-        return ops.concatenate(states, axis=-1), ops.concatenate(summaries, axis=-1)
+        # A new tensor, free of the Keras mask that later layers would warn of dropping.
+        joined = ops.where(mask[..., None], ops.concatenate(states, axis=-1), 0)
+        return joined, ops.concatenate(summaries, axis=-1)
 
 
 def word_mask(question: Tensor) -> Tensor:

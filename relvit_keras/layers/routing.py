@@ -7,7 +7,7 @@ from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.choices import ROUTINGS
-from relvit_keras.errors import require_choice, require_positive
+from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.layers.belief import propagate, require_iterations
 from relvit_keras.layers.parts import dense
 
@@ -30,6 +30,8 @@ class RoutedLayer(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})  # `words` stays in float32.
+        if isinstance(kernel_size, tuple | list):
+            raise InputError(f"kernel_size is one number, the side of a square; got {kernel_size}")
         require_positive(
             num_capsules=num_capsules,
             capsule_dim=capsule_dim,
@@ -56,6 +58,8 @@ class RoutedLayer(keras.layers.Layer):
         """
         mask = ops.expand_dims(ops.cast(mask, "float32"), -2)
         length = ops.shape(mask)[-1]
+        if length is None:
+            raise InputError("initial_words needs a known number of words: give the Input a length")
         own = ops.arange(num_capsules or length)[:, None] == ops.arange(length)
         return ops.where(own, mask, 0.0)
 

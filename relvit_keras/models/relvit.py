@@ -207,7 +207,7 @@ class RelViT(backend.Steps):
         if backbone.weights and not any(weight.trainable for weight in backbone.weights):
             raise InputError(
                 "the backbone is wholly frozen, so the auxiliary losses could change nothing: "
-                "make some blocks trainable, or use the mode 'none'"
+                "make some blocks trainable, or use the mode 'none' (--aux none)"
             )
 
     def _training_inputs(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:

@@ -8,6 +8,7 @@ from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.errors import InputError, require_positive
+from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.layers.parts import dense
 from relvit_keras.models.answering import QuestionModel
 
@@ -57,6 +58,10 @@ class RUBi(keras.Model):
     @property
     def backbone(self) -> keras.Model | None:
         return self.task_model.backbone
+
+    @property
+    def encoder(self) -> QuestionEncoder:
+        return self.task_model.encoder
 
     def build(self, input_shape: Mapping[str, Shape]) -> None:
         if not self.task_model.built:

@@ -15,6 +15,7 @@ from relvit_keras.data.images import digest
 from relvit_keras.data.records import TRAIN, Record, Table
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
+from relvit_keras.language.words import split_words
 from relvit_keras.training.preflight import layout_parser
 from relvit_keras.training.settings import Settings
 
@@ -117,11 +118,11 @@ class RunFolder:
             )
         return manifest
 
-    def splits_by_digest(self) -> dict[str, str]:
-        """The split that each image was in, by its content. Of several, `train` counts."""
+    def known_splits(self) -> dict[tuple[str, ...], str]:
+        """Each row's split, by its image's digest and any words. Of several, `train` counts."""
         rows = map(json.loads, self.rows.read_text(encoding="utf-8").splitlines())
         return {
-            row["sha256"]: row["split"]
+            (row["sha256"], *split_words(row.get("question", ""))): row["split"]
             for row in sorted(rows, key=lambda row: row["split"] == TRAIN)
         }
 

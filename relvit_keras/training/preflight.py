@@ -8,7 +8,7 @@ from relvit_keras.backbones.sources import token_shape
 from relvit_keras.choices import QUEUE_SIZE, ROUTED_MODELS
 from relvit_keras.data.checks import count_labels, cut_warnings, table_warnings, training_problems
 from relvit_keras.data.concepts import with_question_concepts
-from relvit_keras.data.records import TRAIN, Table
+from relvit_keras.data.records import TRAIN, VAL, Table
 from relvit_keras.data.table import load_table, read_text
 from relvit_keras.errors import InputError
 from relvit_keras.language.parser import parser_version
@@ -44,13 +44,14 @@ def _takes_concepts_from_questions(table: Table, settings: Settings) -> bool:
 
 
 def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, Any]:
-    """The table's counts, the dictionary's size, and `problems` that would stop training."""
+    """The table's counts, the sizes of what training keeps, and `problems` that would stop it."""
     report: dict[str, Any] = {
         "rows": 0,
         "splits": {},
         "labels": [],
         "counts": {},
         "dictionary": None,
+        "stored_features": None,
         "warnings": [],
         "problems": [],
     }
@@ -92,4 +93,7 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             "bytes": (concepts * QUEUE_SIZE + 1) * tokens * channels * 4,
             "at_most": unparsed,
         }
+        if table.has_questions and settings.trainable_blocks == 0:
+            images = len({row.image for row in table.records if row.split in (TRAIN, VAL)})
+            report["stored_features"] = {"images": images, "bytes": images * tokens * channels * 4}
     return report

@@ -17,7 +17,7 @@ from relvit_keras.data.checks import require_images
 from relvit_keras.data.images import ImageLike, digest
 from relvit_keras.data.records import TEST, TRAIN, Record, Table, multi_hot
 from relvit_keras.data.table import read_table
-from relvit_keras.errors import InputError, require_positive
+from relvit_keras.errors import InputError, require_positive, some_of
 from relvit_keras.language.parser import parser_version
 from relvit_keras.language.words import split_words
 from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
@@ -100,7 +100,7 @@ class Run:
 
         Args:
             table: By default the run's own rows. In another table, a row with no split is
-                `test`, unless the run knows its image.
+                `test`, unless the run had that image, with that question if there is one.
 
         Returns:
             For each split, the scores that `docs/commands.md` lists under `evaluate`.
@@ -120,16 +120,20 @@ class Run:
         return results
 
     def _with_own_splits(self, table: Table) -> Table:
-        """Put each row that is `train` or has no split where this run had its image."""
-        known, content = self._folder.splits_by_digest(), cache(digest)
-        records, trained_on = [], 0
+        """Put each row that is `train` or has no split where this run had it."""
+        known, content = self._folder.known_splits(), cache(digest)
+        records, trained_on, left_out = [], 0, 0
         for row in table.records:
-            own = known.get(content(row.image))
+            own = known.get((content(row.image), *split_words(row.question or "")))
             split = (own or row.split or TEST) if row.split in ("", TRAIN) else row.split
             trained_on += own == TRAIN != split
+            left_out += split == TRAIN != row.split
             records.append(replace(row, split=split))
         if trained_on:
-            message = f"{table.source}: the run trained on {trained_on} of its held-out images"
+            message = f"{table.source}: the run trained on {trained_on} of its held-out rows"
+            warnings.warn(message, stacklevel=3)
+        if 0 < left_out < len(records):
+            message = f"{table.source}: {left_out} rows that the run trained on are left out"
             warnings.warn(message, stacklevel=3)
         return Table(table.source, tuple(records))
 
@@ -155,6 +159,10 @@ class Run:
     ) -> list[dict[str, Any]]:
         self._require_task(questions is not None, "")
         require_positive(top=top)
+        if questions:
+            known = set(self.model.encoder.vocabulary)
+            if foreign := [text for text in questions if known.isdisjoint(split_words(text))]:
+                warnings.warn(f"the model knows no word of {some_of(foreign, 1)}", stacklevel=3)
         results: list[dict[str, Any]] = [{"image": name} for name in names]
         for row, logits in self._logits(images, questions, heads, "Predicting"):
             if questions is not None:

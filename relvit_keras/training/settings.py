@@ -1,6 +1,7 @@
 """The settings of a run. Importing this loads no backend."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -124,6 +125,9 @@ class Settings:
         )
         if filled.uses_concepts and table.labels and not (table.concepts or table.has_questions):
             raise InputError(f"{table.source}: the 'concepts' column is empty; fill or remove it")
+        for name in ("concepts", "max_concepts"):
+            if not filled.uses_concepts and getattr(self, name) != getattr(Settings, name):
+                raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {filled.aux!r}")
         return replace(filled, framing=choices.choose_framing(table.has_questions, self.framing))
 
     def _for_photos(self, table: Table) -> Self:
@@ -133,7 +137,9 @@ class Settings:
     def _for_questions(self, table: Table) -> Self:
         preset = self.preset or "small"
         longest = max(len(split_words(question)) for question in set(table.questions(TRAIN)))
-        return self._or(
+        # Predicting needs the parser too, from any directory.
+        parser = os.path.abspath(self.parser) if os.path.isdir(self.parser) else self.parser
+        return replace(self, parser=parser)._or(
             preset=preset,
             max_words=min(max(longest, 14), 46),
             trainable_blocks=self._blocks(0 if self.aux in (None, "none") else 2),

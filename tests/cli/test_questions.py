@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import relvit_keras as rk
 from relvit_keras.cli.main import main
@@ -21,7 +23,7 @@ def plain_table(question_scenes):
 @pytest.fixture(scope="module")
 def run(plain_table, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
-    flags = *FLAGS, "--model", "lr-mcan", "--rubi", "--max-concepts", "5"
+    flags = *FLAGS, "--model", "lr-mcan", "--rubi", "--max-concepts", "5", "--strength", "2"
     assert main(["train", str(plain_table), "--out", str(folder), *flags]) == 0
     return folder
 
@@ -31,7 +33,8 @@ def test_check_lists_the_answers_and_a_cut_with_no_backend(plain_table):
     report = json.loads(python("-c", NO_BACKEND, "check", plain_table, *flags))
     assert {"yes", "no", "1", "circle"} <= set(report["labels"])
     assert list(report["splits"]) == ["train", "val", "test", "test_b"]
-    assert "questions will be cut to 6 words" in report["warnings"][-1]
+    assert "question will be cut to 6 words" in report["warnings"][-1]
+    assert report["stored_features"] == {"images": 20, "bytes": 20 * 256 * 384 * 4}
 
 
 def test_a_routed_model_trains_with_concepts_from_its_questions(run):
@@ -39,7 +42,11 @@ def test_a_routed_model_trains_with_concepts_from_its_questions(run):
     assert (manifest["settings"]["aux"], len(manifest["concepts"])) == ("relvit", 5)
     assert manifest["versions"]["parser"].startswith("en_core_web_sm 3.")
     assert json.loads((run / "history.json").read_text())[-1]["concept_local_loss"] > 0
-    assert type(rk.load_run(run).model) is rk.models.RoutedMCAN
+    model = rk.load_run(run).model
+    assert (type(model), model.get_config()["strength"]) == (rk.models.RoutedMCAN, 2)
+    # RUBi's branch trained beside the model: only its last kernel is (answers, answers).
+    shapes = [array.shape for array in load_file(run / "checkpoint.safetensors").values()]
+    assert (len(model.labels),) * 2 in shapes
 
 
 def test_evaluate_scores_what_predict_gives(relvit, run, plain_table):
@@ -59,11 +66,22 @@ def test_evaluate_scores_what_predict_gives(relvit, run, plain_table):
     assert "test_b: relation" in relvit("evaluate", run, "--per-class")
 
 
+def test_a_new_question_about_a_known_image_is_held_out(run, plain_table, tmp_path):
+    row = rk.data.load_table(plain_table).rows("train")[0]
+    lines = [f"{row.image},{question},yes" for question in (row.question.upper(), "is it new")]
+    (tmp_path / "new.csv").write_text("\n".join(["image,question,answer", *lines]))
+    with pytest.warns(UserWarning, match="1 rows that the run trained on are left out"):
+        scores = rk.load_run(run).evaluate(tmp_path / "new.csv")
+    assert {split: score["rows"] for split, score in scores.items()} == {"test": 1}
+
+
 def test_predict_answers_any_question(relvit, run, question_scenes):
     image = question_scenes.parent / "images/test_00000.png"
     questions = ["", "Zebras?", "There is a thing. Is it red?", "is it " * 20]
-    with pytest.warns(UserWarning, match="1 of 4 questions were cut"):
+    with pytest.warns(UserWarning) as caught:
         results = rk.load_run(run).predict(image, questions, top=99)
+    for message in ("1 of 4 questions were cut", "knows no word of '' and 1 more"):
+        assert any(message in str(warning.message) for warning in caught)
     for result in results:
         assert sum(guess["score"] for guess in result["predictions"]) == pytest.approx(1)
 
@@ -72,10 +90,14 @@ def test_predict_answers_any_question(relvit, run, question_scenes):
     assert "needs a question" in relvit("predict", run, image, status=1)
 
 
-def test_a_frozen_backbone_trains_from_the_store_with_glove(relvit, plain_table, tmp_path):
+def test_a_frozen_backbone_trains_from_the_store_with_glove(
+    relvit, plain_table, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RELVIT_CACHE", str(tmp_path))
     (tmp_path / "glove.txt").write_text("square 5 6 7\nzebra 1 2 3\n")
     flags = *FLAGS, "--trainable-blocks", 0, "--glove", tmp_path / "glove.txt", "--parser", "absent"
     scores = relvit("train", plain_table, "--out", tmp_path / "run", *flags, "--json")
+    assert len(np.load(next(tmp_path.glob("features/*/features.npy")))) == 20
     # Training scored the stored features, and `evaluate` the images.
     history = json.loads((tmp_path / "run/history.json").read_text())
     assert scores["val"]["accuracy"] == pytest.approx(max(row["val_accuracy"] for row in history))
@@ -93,6 +115,7 @@ def test_a_frozen_backbone_trains_from_the_store_with_glove(relvit, plain_table,
         (["--model", "lr-mcan", "--parser", "xx_absent"], "python -m spacy download xx_absent"),
         (["--glove", "gone.txt"], "gone.txt: No such file"),
         (["--concepts", "gone.txt"], "gone.txt: No such file"),
+        (["--concepts", "gone.txt", "--aux", "none"], "concepts is a setting of aux 'relvit'"),
     ],
 )
 def test_wrong_settings_leave_no_folder(relvit, plain_table, tmp_path, flags, message):

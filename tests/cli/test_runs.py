@@ -66,7 +66,7 @@ def test_evaluate_takes_another_table(relvit, run, scenes, tmp_path):
     copy.write_text(scenes.read_text().replace(",split", ",ignored"))
     assert relvit("evaluate", run, "--json", copy) == relvit("evaluate", run, "--json")
     copy.write_text(scenes.read_text().replace(",train", ",test"))
-    assert "trained on 48 of its held-out images" in relvit("evaluate", run, copy)
+    assert "trained on 48 of its held-out rows" in relvit("evaluate", run, copy)
 
     for name in "ab":
         shutil.copy(scenes.parent / "images/test_0000.png", tmp_path / f"{name}.png")

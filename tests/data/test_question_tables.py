@@ -4,6 +4,7 @@ from PIL import Image
 
 import relvit_keras as rk
 from relvit_keras.data import batches, load_table, prepare_image, store_features
+from relvit_keras.data.checks import table_warnings
 from relvit_keras.language import QuestionEncoder
 from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
 from tests.helpers import small_backbone, to_numpy
@@ -46,6 +47,26 @@ def test_a_tenth_of_the_images_are_held_out_with_all_their_questions(tmp_path):
     train, val = ({row.image for row in table.rows(split)} for split in ("train", "val"))
     assert (len(train), len(val), train & val) == (90, 10, set())
     assert {label for row in table.rows("train") for label in row.labels} == set(table.labels)
+
+
+def test_images_are_held_out_even_if_each_has_an_answer_of_its_own(tmp_path):
+    table = table_of(tmp_path, *(f"{n}.png,what does it say,{n}" for n in range(20)), val_share=0.1)
+    assert len(table.rows("val")) == 2
+
+
+def test_json_booleans_are_text_and_nan_is_empty(tmp_path):
+    row = '{"image": "a.png", "question": "Is it?", "answer": true, "question_type": NaN}'
+    (tmp_path / "table.jsonl").write_text(row)
+    (record,) = load_table(tmp_path / "table.jsonl").records
+    assert (record.labels, record.question_type) == (("true",), "")
+
+
+def test_answers_on_separate_rows_or_in_two_spellings_are_warned_of(tmp_path):
+    spellings, repeats = table_warnings(
+        table_of(tmp_path, "a.png,how many,2", "a.png,how many,2.0")
+    )
+    assert "'2', '2.0' differ only" in spellings
+    assert "rows '2 and 3' disagree on the answers" in repeats
 
 
 def test_concepts_are_the_lemmas_of_questions_not_answered_no(tmp_path):

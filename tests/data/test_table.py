@@ -72,7 +72,7 @@ def test_concepts_replace_the_labels_and_paths_may_be_absolute(tmp_path):
         ("t.csv", CLEAN.encode("utf-16"), "t.csv, row 1: not UTF-8"),
         ("t.jsonl", '{"image": "a", "labels": ""}\n{"image"', "t.jsonl, row 2: not JSON"),
         ("t.jsonl", '["a", "b"]', "row 1: not a JSON object"),
-        ("t.jsonl", '{"image": "a", "labels": true}', "row 1: 'labels' must be text; got true"),
+        ("t.jsonl", '{"image": "a", "labels": {}}', "row 1: 'labels' must be text; got {}"),
     ],
 )
 def test_a_fault_names_its_file_row_and_cause(name, content, message, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from relvit_keras import InputError
-from relvit_keras.language import QuestionEncoder, build_vocabulary, read_glove
+from relvit_keras.language import QuestionEncoder, build_vocabulary, read_glove, split_words
 
 
 def test_unknown_and_rare_words_share_an_id():
@@ -11,6 +11,10 @@ def test_unknown_and_rare_words_share_an_id():
     assert {key: ids.tolist() for key, ids in batch.items()} == {
         "question": [[4, 3, 1, 0], [0, 0, 0, 0]]
     }
+
+
+def test_words_keep_their_marks_in_one_spelling():
+    assert split_words("Cafe\u0301 यह क्या है\ud83d") == ["café", "यह", "क्या", "है"]
 
 
 def test_given_heads_need_no_parser():

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import relvit_keras as rk
 from relvit_keras.losses import AnswerLoss
 from relvit_keras.models import MCAN, LRCapsule, RelViT, RoutedMCAN, RUBi
+from relvit_keras.training.optimizers import _HEADS
 from tests.helpers import BACKEND, assert_all_close, random_batch, small_backbone, to_numpy, values
 
 QUESTIONS = ["is the ball red", "why", "", "is it a new word"]
@@ -121,6 +124,14 @@ def test_trains_inside_relvit_and_loads(kind, dtype, rubi, tmp_path):
     logits = to_numpy(rk.load_model(tmp_path / "model.keras")(x))
     assert logits.dtype == "float32"
     assert_all_close(logits, to_numpy(task(batch(task))), atol=1e-6)
+
+
+@every_model
+def test_all_but_the_backbone_train_at_the_heads_rate(kind):
+    model = RUBi(tiny(kind, rk.backbones.from_preset("tiny_cnn", 16)))
+    slow = [weight for weight in model.weights if not re.fullmatch(_HEADS, weight.path)]
+    assert model.built
+    assert set(map(id, slow)) == set(map(id, model.backbone.weights))
 
 
 def test_rubi_masks_the_loss_in_training_alone():
