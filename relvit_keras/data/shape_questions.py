@@ -32,7 +32,7 @@ _Description = tuple[str, ...]  # Values of a thing's attributes, in the order t
 def ask(
     things: Sequence[Thing], colours: list[str], shapes: list[str], rng: np.random.Generator
 ) -> Iterator[tuple[str, Phrase, str]]:
-    """Up to three (type, question, answer) of each type."""
+    """A few (type, question, answer) of each type. Relations, the slowest to learn, get most."""
     scene = _Scene(things, colours, shapes, rng)
     makers = {
         "attribute": scene.attributes,
@@ -94,7 +94,7 @@ class _Scene:
             for first_name in self._names(first, most=1)
             for second_name in self._names(second, most=1)
         ]
-        for _ in range(3 if options else 0):
+        for _ in range(6 if options else 0):
             first, relation, second, holds = self._pick(options)
             if relation in ("left", "right"):
                 place = _phrase([], relation, [self._noun(second, "of", "the")])

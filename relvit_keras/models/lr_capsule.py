@@ -17,6 +17,9 @@ from relvit_keras.layers.parts import batch_norm, built, dense
 from relvit_keras.layers.reader import QuestionReader
 from relvit_keras.models.answering import QuestionModel
 
+# Coordinates within ±1 drown among the features, and spatial relations take far longer to learn.
+_REACH = 4.0
+
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class LRCapsule(QuestionModel):
@@ -181,10 +184,9 @@ def _as_map(features: Tensor) -> Tensor:
 
 
 def _with_coordinates(features: Tensor) -> Tensor:
-    """Two more channels: each place's row and column, from -1 to 1."""
+    """Two more channels: each place's row and column."""
     _, height, width, _ = features.shape
-    axes = ops.meshgrid(
-        ops.linspace(-1.0, 1.0, height), ops.linspace(-1.0, 1.0, width), indexing="ij"
-    )
+    rows, columns = (ops.linspace(-_REACH, _REACH, side) for side in (height, width))
+    axes = ops.meshgrid(rows, columns, indexing="ij")
     coordinates = ops.cast(ops.stack(axes, axis=-1), features.dtype)
     return ops.concatenate([features, ops.ones_like(features[..., :1]) * coordinates], axis=-1)
