@@ -17,6 +17,7 @@ MODES: dict[str, tuple[tuple[str, str], ...]] = {
 }
 QUEUE_SIZE = 10
 POS_WEIGHT = 10.0
+DEFAULT_THRESHOLD = 0.5
 BACKENDS = ("tensorflow", "jax", "torch")
 MODELS = ("classifier", "mcan", "lr-capsule", "lr-mcan")
 ROUTED_MODELS = ("lr-capsule", "lr-mcan")

@@ -105,12 +105,35 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     evaluate.add_argument("table", metavar="TABLE", nargs="?", help=table_help)
     evaluate.add_argument("--per-class", action="store_true", help="score each class or answer too")
 
+    calibrate = command("calibrate", "Choose each label's threshold, by default for the best F1.")
+    calibrate.add_argument("run", metavar="RUN")
+    for name in ("recall", "precision"):
+        calibrate.add_argument(
+            f"--{name}", type=float, metavar="X", help=f"reach this {name}, such as 0.9"
+        )
+
     predict = command("predict", "Give the best labels for images, or answers to a question.")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("images", metavar="IMAGE", nargs="*")
     predict.add_argument("--question", metavar="TEXT", help="ask this about each image")
     predict.add_argument("--table", help="predict for each row of this, instead")
     predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
+
+    export = command("export", "Write a run as the next version of a TF Serving model.")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument(
+        "--to", type=Path, metavar="FOLDER", help="default: savedmodels/ and the run's name"
+    )
+    export.add_argument(
+        "--top", type=int, default=5, metavar="K", help="labels in a reply (default: 5)"
+    )
+
+    verify = command("verify", "Check that a running server replies as a run predicts.")
+    verify.add_argument("run", metavar="RUN")
+    verify.add_argument("url", metavar="URL", help="http://HOST:8501 or grpc://HOST:8500")
+    verify.add_argument("images", metavar="IMAGE", nargs="*", help="default: validation rows")
+    verify.add_argument("--question", metavar="TEXT", help="ask this about each image")
+    verify.add_argument("--name", help="the model's name on the server (default: the run's)")
 
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv)  # Prints the help, the version or the usage, and exits.

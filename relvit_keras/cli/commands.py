@@ -69,6 +69,14 @@ def evaluate(arguments: Namespace) -> Outcome:
     return Outcome(results, text.scores(results))
 
 
+def calibrate(arguments: Namespace) -> Outcome:
+    from relvit_keras.training.run import load_run
+
+    run = load_run(arguments.run)
+    report = run.calibrate(recall=arguments.recall, precision=arguments.precision)
+    return Outcome(report, text.thresholds(report))
+
+
 def predict(arguments: Namespace) -> Outcome:
     from relvit_keras.training.run import load_run
 
@@ -82,6 +90,30 @@ def predict(arguments: Namespace) -> Outcome:
     else:
         results = run.predict(arguments.images, arguments.question, top=arguments.top)
     return Outcome(results, text.predictions(results))
+
+
+def export(arguments: Namespace) -> Outcome:
+    from relvit_keras.serving.versions import missing_config
+    from relvit_keras.training.run import load_run
+
+    folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
+    path = load_run(arguments.run).export(folder, top=arguments.top)
+    name = folder.resolve().name
+    lines = [f"Version {path.name} of {name} is in {path}"]
+    if config := missing_config(folder):
+        lines.append(f"To serve it, name it in {config}")
+    return Outcome({"path": str(path), "name": name, "version": int(path.name)}, "\n".join(lines))
+
+
+def verify(arguments: Namespace) -> Outcome:
+    from relvit_keras.serving.client import Client
+    from relvit_keras.training.run import load_run
+    from relvit_keras.training.verification import verify_server
+
+    run = load_run(arguments.run)
+    with Client(arguments.url, arguments.name or Path(arguments.run).resolve().name) as client:
+        report = verify_server(run, client, arguments.images, arguments.question)
+    return Outcome(report, text.verification(report), failed=bool(report["problems"]))
 
 
 def _train(table: Table, settings: Settings, out: Path, resume: bool) -> Path:

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
         if arguments.command != "check":
-            _choose_backend(arguments.backend)
+            _choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
         # Standard output holds the result alone, whatever a library prints.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")

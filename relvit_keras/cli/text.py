@@ -81,7 +81,33 @@ def predictions(results: Sequence[Mapping[str, Any]]) -> str:
     for result in results:
         lines.append(": ".join(result[key] for key in ("image", "question") if key in result))
         lines += [f"  {guess['score']:.3f}  {guess['label']}" for guess in result["predictions"]]
+        if "present" in result:
+            lines.append(f"  present: {', '.join(result['present']) or '(none)'}")
     return "\n".join(lines)
+
+
+def thresholds(report: Mapping[str, Any]) -> str:
+    columns = ("precision", "recall", "f1")
+    rows = [
+        [label, f"{x['threshold']:.4g}", f"{x['positives']:,}", *(_percent(x[c]) for c in columns)]
+        for label, x in report["classes"].items()
+    ]
+    reasons = {
+        "no_positives": "Left at 0.5, with no positive row:",
+        "out_of_reach": "As near to that precision as they can come:",
+    }
+    notes = [f"{why} {some_of(report[key], most=20)}" for key, why in reasons.items() if report[key]]
+    notes.append(f"Chosen on these {report['rows']:,} validation rows; others will score lower.")
+    table = _table(["label", "threshold", "positives", "precision", "recall", "F1"], rows)
+    return f"{table}\n\n" + "\n".join(notes)
+
+
+def verification(report: Mapping[str, Any]) -> str:
+    problems = "\n".join(f"problem: {problem}" for problem in report["problems"])
+    return problems or (
+        f"The server agrees with the run on {report['rows']} rows: scores differ by at most "
+        f"{report['largest_difference']:.1g}."
+    )
 
 
 def demo(

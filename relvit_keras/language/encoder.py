@@ -119,8 +119,12 @@ def layouts(
     """
     require_positive(num_layers=num_layers)
     encoder = QuestionEncoder((), max_words, num_layers, prune=prune, parser=parser)
+    return padded_words(questions, max_words), encoder._layouts(questions, None)
+
+
+def padded_words(questions: Sequence[str], max_words: int) -> NDArray[np.str_]:
     padded = [words + [""] * (max_words - len(words)) for words in _cut_words(questions, max_words)]
-    return np.array(padded, str).reshape(-1, max_words), encoder._layouts(questions, None)
+    return np.array(padded, str).reshape(-1, max_words)
 
 
 def _cut_words(questions: Sequence[str], max_words: int) -> list[list[str]]:

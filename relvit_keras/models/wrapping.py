@@ -9,6 +9,11 @@ from relvit_keras._typing import Shape, Tensor
 from relvit_keras.errors import InputError
 
 
+def unwrapped(model: keras.Model) -> keras.Model:
+    """The task model inside any `RelViT` and `RUBi`."""
+    return unwrapped(model.task_model) if hasattr(model, "task_model") else model
+
+
 def backbone_path(model: keras.Model, backbone: keras.Layer | str | None) -> list[int]:
     """Indices into `.layers` that lead from `model` to its backbone.
 

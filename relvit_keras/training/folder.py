@@ -52,6 +52,10 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.json"
 
+    @property
+    def thresholds(self) -> Path:
+        return self.path / "thresholds.json"
+
     def admit(self, table: Table, settings: Settings, resume: bool) -> bool:
         """Refuse a run that can't start or go on here. Returns whether it has a checkpoint."""
         if not (resume and self.manifest.exists()):

@@ -11,6 +11,7 @@ import keras
 
 from relvit_keras.data.records import Table
 from relvit_keras.errors import InputError
+from relvit_keras.models.wrapping import unwrapped
 from relvit_keras.progress import progress
 from relvit_keras.training import checkpoint
 from relvit_keras.training.folder import RunFolder, replacing, write_json
@@ -85,7 +86,7 @@ class RunRecorder(keras.callbacks.Callback):
         is_best = self._best_epoch() == epoch
         if is_best:
             with replacing(self._folder.model) as partial:
-                _unwrapped(self.model).save(partial)
+                unwrapped(self.model).save(partial)
         checkpoint.save_checkpoint(self._folder.checkpoint, self.model, self._history)
         write_json(self._folder.history, self._history)
 
@@ -104,7 +105,3 @@ class RunRecorder(keras.callbacks.Callback):
         if not patience or not self._history:
             return False
         return len(self._history) - 1 - self._best_epoch() >= patience
-
-
-def _unwrapped(model: keras.Model) -> keras.Model:
-    return _unwrapped(model.task_model) if hasattr(model, "task_model") else model

@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 from scipy.special import expit, softmax
 
 from relvit_keras.data.checks import require_images
 from relvit_keras.data.images import ImageLike, digest
-from relvit_keras.data.records import TEST, TRAIN, Record, Table, multi_hot
+from relvit_keras.data.queries import Images, Queries, make_queries
+from relvit_keras.data.records import TEST, TRAIN, VAL, Record, Table, multi_hot
 from relvit_keras.data.table import read_table
 from relvit_keras.errors import InputError, require_positive, some_of
+from relvit_keras.jsonfile import read_json
 from relvit_keras.language.parser import parser_version
 from relvit_keras.language.words import split_words
 from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
 from relvit_keras.metrics.exact import summarize
+from relvit_keras.training.calibration import read_thresholds, require_target, store_thresholds
 from relvit_keras.training.folder import RunFolder, write_json
 from relvit_keras.training.inference import photo_logits, question_logits
 from relvit_keras.training.settings import Settings
@@ -57,14 +59,19 @@ class Run:
 
     @cached_property
     def model(self) -> "keras.Model":
-        """The task model from the epoch that did best on the validation rows."""
+        """The task model from the epoch that did best on the validation rows.
+
+        It computes in float32, however it trained, so that every backend and a server agree.
+        """
+        from relvit_keras.models.precision import use_float32
         from relvit_keras.saving import load_model
 
-        return load_model(self._folder.model)
+        use_float32(model := load_model(self._folder.model))
+        return model
 
     def predict(
         self,
-        images: Iterable[ImageLike] | ImageLike,
+        images: Images,
         questions: Iterable[str] | str | None = None,
         *,
         top: int = 5,
@@ -80,20 +87,10 @@ class Run:
         Returns:
             `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
             `"image"` is the path, or else the image's place in `images`. Each has its
-            `"question"` too, if there is one.
+            `"question"` too, if there is one, and after `calibrate` the labels that are
+            `"present"`.
         """
-        items = _as_list(images)
-        names = [item if isinstance(item, str) else place for place, item in enumerate(items)]
-        if questions is None:
-            return self._predict(names, items, None, None, top)
-        texts = [questions] if isinstance(questions, str) else list(questions)
-        if len(items) == 1:
-            names, items = names * len(texts), items * len(texts)
-        elif len(texts) == 1:
-            texts *= len(items)
-        if len(items) != len(texts):
-            raise InputError(f"{len(items)} images, but {len(texts)} questions")
-        return self._predict(names, items, texts, None, top)
+        return self._predict(make_queries(images, questions), None, top)
 
     def evaluate(self, table: str | os.PathLike[str] | None = None) -> dict[str, dict[str, Any]]:
         """Score each split apart, leaving out `train` unless there is no other.
@@ -118,6 +115,58 @@ class Run:
         results = self.evaluate()
         write_json(self._folder.metrics, results)
         return results
+
+    def calibrate(
+        self, *, recall: float | None = None, precision: float | None = None
+    ) -> dict[str, Any]:
+        """Choose and store each label's threshold on the validation rows, for the best F1.
+
+        Args:
+            recall: Instead, reach this recall, a fraction, with the best precision.
+            precision: Or reach this precision with the best recall.
+
+        Returns:
+            What `docs/commands.md` lists under `calibrate`.
+        """
+        require_target(recall, precision)
+        if self._answers_questions:
+            raise InputError(f"{self._folder.path} answers questions, which needs no thresholds")
+        rows = self._own_rows.rows(VAL)
+        require_images(self._own_rows, rows)
+        logits = photo_logits(self.model, self.settings, [row.image for row in rows], "Calibrating")
+        targets = multi_hot(rows, self.labels)
+        return store_thresholds(self._folder, self.labels, targets, expit(logits), recall, precision)
+
+    def export(self, folder: str | os.PathLike[str], *, top: int = 5) -> Path:
+        """Write the next SavedModel version in `folder`, and return it. See `serving.export`."""
+        from relvit_keras.serving.exporting import publish
+        from relvit_keras.serving.plan import make_plan
+
+        plan = make_plan(
+            self.model,
+            top=top,
+            thresholds=self._thresholds(),
+            image_size=self.settings.image_size,
+            framing=self.settings.framing,
+        )
+        metrics = read_json(self._folder.metrics) if self._folder.metrics.exists() else {}
+        headlines = ("map", "protocol", "accuracy", "rows")
+        scores = {
+            split: {name: found[name] for name in headlines if name in found}
+            for split, found in metrics.items()
+        }
+        return publish(self.model, replace(plan, scores=scores, source=self._source()), Path(folder))
+
+    def _source(self) -> dict[str, Any]:
+        return {
+            "run": self._folder.path.resolve().name,
+            "model": self.settings.model,
+            "sha256": digest(str(self._folder.model)),
+            "parser": self._parser,
+        }
+
+    def _thresholds(self) -> dict[str, float] | None:
+        return read_thresholds(self._folder, self.labels)
 
     def _with_own_splits(self, table: Table) -> Table:
         """Put each row that is `train` or has no split where this run had it."""
@@ -145,33 +194,27 @@ class Run:
         images = [row.image for row in table.records]
         questions = [row.question or "" for row in table.records]
         heads = [row.heads for row in table.records]
-        return self._predict(
-            images, images, questions if self._answers_questions else None, heads, top
-        )
+        queries = Queries(images, images, questions if self._answers_questions else None)
+        return self._predict(queries, heads, top)
 
-    def _predict(
-        self,
-        names: Sequence[str | int],
-        images: Sequence[ImageLike],
-        questions: Sequence[str] | None,
-        heads: _Heads | None,
-        top: int,
-    ) -> list[dict[str, Any]]:
+    def _predict(self, queries: Queries, heads: _Heads | None, top: int) -> list[dict[str, Any]]:
+        _, images, questions = queries
         self._require_task(questions is not None, "")
         require_positive(top=top)
         if questions:
             known = set(self.model.encoder.vocabulary)
             if foreign := [text for text in questions if known.isdisjoint(split_words(text))]:
                 warnings.warn(f"the model knows no word of {some_of(foreign, 1)}", stacklevel=3)
-        results: list[dict[str, Any]] = [{"image": name} for name in names]
+        results, thresholds = queries.blank_results(), self._thresholds()
         for row, logits in self._logits(images, questions, heads, "Predicting"):
-            if questions is not None:
-                results[row]["question"] = questions[row]
             scores = (expit if questions is None else softmax)(logits.astype(float))
             results[row]["predictions"] = [
                 {"label": self.labels[index], "score": float(scores[index])}
                 for index in np.argsort(-logits, kind="stable")[:top]
             ]
+            if thresholds:
+                pairs = zip(self.labels, scores, strict=True)
+                results[row]["present"] = [name for name, x in pairs if x >= thresholds[name]]
         return results
 
     def _score(self, rows: Sequence[Record], title: str) -> dict[str, Any]:
@@ -232,11 +275,3 @@ class Run:
         if has_questions != self._answers_questions:
             task = "needs a question" if self._answers_questions else "takes no questions"
             raise InputError(f"{self._folder.path} holds a model that {task}{detail}")
-
-
-def _as_list(images: Any) -> list[ImageLike]:
-    is_one = isinstance(images, str | os.PathLike | Image.Image) or (
-        isinstance(images, np.ndarray) and images.dtype.kind in "uif" and images.ndim < 4
-    )
-    items = [images] if is_one else images
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]

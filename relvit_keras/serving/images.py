@@ -1,0 +1,59 @@
+"""`data.prepare_image`, in TensorFlow's own ops."""
+
+import tensorflow as tf
+
+from relvit_keras.serving.protocol import MAX_PIXELS
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_SIDE_BY_SIDE = 4  # Each may be a few hundred megabytes while it is decoded.
+
+
+def decode_images(image_bytes: tf.Tensor, size: int, framing: str) -> tf.Tensor:
+    """Encoded images, (B,), as pixels from 0 to 255, (B, size, size, 3)."""
+    return tf.map_fn(
+        lambda encoded: _resize(_decode(encoded, size), size, framing),
+        image_bytes,
+        fn_output_signature=tf.TensorSpec((size, size, 3)),
+        parallel_iterations=_SIDE_BY_SIDE,
+    )
+
+
+def _decode(encoded: tf.Tensor, size: int) -> tf.Tensor:
+    is_jpeg, is_png = (tf.strings.substr(encoded, 0, len(mark)) == mark for mark in (_JPEG, _PNG))
+    with tf.control_dependencies([tf.Assert(is_jpeg | is_png, ["image_bytes is no JPEG or PNG"])]):
+        sides = tf.cond(is_jpeg, lambda: _jpeg_sides(encoded), lambda: _png_sides(encoded))
+    # Resizing stretches a thin side first, so it costs as much as one of `size`.
+    pixels = tf.reduce_prod(tf.maximum(tf.cast(sides, tf.float64), size))
+    excess = [f"the image is past the limit of {MAX_PIXELS:,} pixels; its sides are", sides]
+    with tf.control_dependencies([tf.Assert(pixels <= MAX_PIXELS, excess)]):
+        return tf.cond(
+            is_jpeg,
+            # The default transform is faster, and some levels away from Pillow's.
+            lambda: tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"),
+            lambda: _on_white(tf.io.decode_png(encoded, 4)),
+        )
+
+
+def _jpeg_sides(encoded: tf.Tensor) -> tf.Tensor:
+    return tf.io.extract_jpeg_shape(encoded, tf.int64)[:2]
+
+
+def _png_sides(encoded: tf.Tensor) -> tf.Tensor:
+    header = tf.io.decode_raw(tf.strings.substr(encoded, len(_PNG), 8), tf.uint8, fixed_length=8)
+    digits = tf.cast(tf.reshape(header, (2, 4)), tf.int64)
+    return tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], axis=1)[::-1]
+
+
+def _on_white(rgba: tf.Tensor) -> tf.Tensor:
+    ink, alpha = tf.cast(255 - rgba[..., :3], tf.uint16), tf.cast(rgba[..., 3:], tf.uint16)
+    return 255 - tf.cast((ink * alpha + 127) // 255, tf.uint8)
+
+
+def _resize(pixels: tf.Tensor, size: int, framing: str) -> tf.Tensor:
+    if framing == "crop":
+        height, width = tf.unstack(tf.shape(pixels)[:2], 2)
+        side = tf.minimum(height, width)
+        top, left = (height - side) // 2, (width - side) // 2
+        pixels = pixels[top : top + side, left : left + side]
+    resized = tf.image.resize(pixels, (size, size), "bicubic", antialias=True)
+    return tf.clip_by_value(resized, 0, 255)

@@ -1,0 +1,38 @@
+"""`language.split_words` and the word ids, in TensorFlow's own ops."""
+
+import sys
+import unicodedata
+from functools import cache
+
+import tensorflow as tf
+
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, WORD
+
+
+def word_table(encoder: QuestionEncoder) -> tf.lookup.StaticHashTable:
+    ids = {word: index for index, word in enumerate(encoder.vocabulary, FIRST_WORD)}
+    # No core op composes accents, so each word is listed with its accents apart too.
+    apart = {unicodedata.normalize("NFD", word): index for word, index in ids.items()}
+    ids = apart | ids | {"": PADDING}
+    pairs = tf.lookup.KeyValueTensorInitializer(list(ids), list(ids.values()), tf.string, tf.int64)
+    return tf.lookup.StaticHashTable(pairs, UNKNOWN)
+
+
+def word_ids(words: tf.Tensor, table: tf.lookup.StaticHashTable) -> tf.Tensor:
+    return tf.cast(table.lookup(tf.strings.lower(words, "utf-8")), tf.int32)
+
+
+def split_questions(questions: tf.Tensor, max_words: int) -> tf.Tensor:
+    """Text, (B,), as words padded with `""`, (B, max_words)."""
+    text = tf.strings.unicode_transcode(questions, "UTF-8", "UTF-8", errors="replace")
+    spaced = tf.strings.regex_replace(text, _between_words(), " ")
+    return tf.strings.split(spaced).to_tensor("", shape=(None, max_words))
+
+
+@cache
+def _between_words() -> str:
+    """Spelled out as ranges: TensorFlow's own letter classes are not Python's."""
+    runs = WORD.findall("".join(map(chr, range(sys.maxunicode + 1))))
+    ranges = "".join(rf"\x{{{ord(run[0]):x}}}-\x{{{ord(run[-1]):x}}}" for run in runs)
+    return f"[^{ranges}]+"

@@ -1,0 +1,53 @@
+"""A running server's replies, against the run that was exported to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from relvit_keras.choices import DEFAULT_THRESHOLD
+from relvit_keras.data.checks import require_images
+from relvit_keras.data.queries import make_queries
+from relvit_keras.data.records import VAL
+from relvit_keras.errors import InputError
+from relvit_keras.serving.client import Client
+from relvit_keras.training.run import Run
+
+_ROWS = 8
+_TOLERANCE = 1e-3  # The server's machine may round differently.
+
+
+def verify_server(
+    run: Run, client: Client, images: Sequence[str], question: str | None
+) -> dict[str, Any]:
+    """Compare the two on `images`, or else on some of the run's validation rows."""
+    card = client.card()
+    if card["classes"] != run.labels:
+        source = card["source"].get("run", "no run")
+        raise InputError(f"the server's model has other classes than this run; it is from {source}")
+    if images:
+        queries, heads = make_queries(images, question), None
+    else:
+        validation = run._own_rows.rows(VAL)
+        rows = validation[:: max(1, len(validation) // _ROWS)][:_ROWS]
+        require_images(run._own_rows, rows)
+        texts = [row.question or "" for row in rows] if card["question"] else None
+        queries = make_queries([row.image for row in rows], question or texts)
+        heads = None if question else [row.heads for row in rows]
+
+    local = run._predict(queries, heads, len(run.labels))
+    trees = run._trees(queries.questions, heads) if queries.questions else None
+    served = client.predict(queries.images, queries.questions, heads=trees)
+    gap = 0.0
+    for ours, theirs in zip(local, served, strict=True):
+        scores = {guess["label"]: guess["score"] for guess in ours["predictions"]}
+        for own, guess in zip(ours["predictions"], theirs["predictions"], strict=False):
+            gap = max(gap, *(abs(x - guess["score"]) for x in (own["score"], scores[guess["label"]])))
+
+    problems = []
+    if card["source"].get("sha256") != run._source()["sha256"]:
+        problems.append("the server's model was not exported from this run's best epoch")
+    if not gap <= _TOLERANCE:
+        problems.append(f"the scores differ by up to {gap:.2g}")
+    thresholds = run._thresholds() or dict.fromkeys(run.labels, DEFAULT_THRESHOLD)
+    if card["thresholds"] not in (None, list(thresholds.values())):
+        problems.append("the server's thresholds are not the run's; export it again")
+    return {"rows": len(served), "largest_difference": gap, "problems": problems}
