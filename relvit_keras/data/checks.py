@@ -67,14 +67,15 @@ def table_warnings(table: Table) -> list[str]:
     if table.has_questions:
         warnings += _question_warnings(table)
     if split_up := [
-        f"{first.line} and {row.line}"
+        (first.line, row.line)
         for row, first in _repeats(table)
         if row.split == first.split and row.labels != first.labels
     ]:
         kind = "answers to one question" if table.has_questions else "labels of one image"
+        (one, other), more = split_up[0], len(split_up) - 1
         warnings.append(
-            f"rows {some_of(split_up)} disagree on the {kind}; each row counts as the whole "
-            "truth, so join them with '|' in one row"
+            f"rows {one} and {other} disagree on the {kind}{f', as do {more} more' * bool(more)}; "
+            "each row counts as the whole truth, so join them with '|' in one row"
         )
     return [f"{table.source}: {warning}" for warning in warnings]
 

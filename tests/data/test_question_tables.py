@@ -66,7 +66,7 @@ def test_answers_on_separate_rows_or_in_two_spellings_are_warned_of(tmp_path):
         table_of(tmp_path, "a.png,how many,2", "a.png,how many,2.0")
     )
     assert "'2', '2.0' differ only" in spellings
-    assert "rows '2 and 3' disagree on the answers" in repeats
+    assert "rows 2 and 3 disagree on the answers" in repeats
 
 
 def test_concepts_are_the_lemmas_of_questions_not_answered_no(tmp_path):
