@@ -1,0 +1,39 @@
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """The stand-in server's `repository`, and its `rest` and `grpc` addresses."""
+    repository = tmp_path_factory.mktemp("savedmodels")
+    command = [sys.executable, Path(__file__).with_name("server.py"), repository]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        rest, grpc = map(int, process.stdout.readline().split())
+        yield SimpleNamespace(
+            repository=repository, rest=f"http://127.0.0.1:{rest}", grpc=f"grpc://127.0.0.1:{grpc}"
+        )
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Seven files of different formats and sizes, each of which a client sends as it is."""
+    kinds = {
+        "wide.jpg": ("RGB", (301, 120)),
+        "tall.png": ("RGB", (45, 150)),
+        "grey.jpg": ("L", (64, 64)),
+        "grey.png": ("L", (70, 33)),
+        "clear.png": ("RGBA", (80, 61)),
+        "small.jpg": ("RGB", (9, 7)),
+        "small.png": ("RGBA", (1, 5)),
+    }
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for name, (mode, size) in kinds.items():
+        blotches = Image.fromarray(rng.integers(0, 256, (5, 5, 4), np.uint8))
+        blotches.convert(mode).resize(size, Image.Resampling.NEAREST).save(folder / name)
+    return [str(folder / name) for name in kinds]
