@@ -7,9 +7,10 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 # The models are so small that optimising them takes far longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-)
+XLA_FLAGS = "--xla_backend_optimization_level=0"
+if os.environ["KERAS_BACKEND"] == "jax":  # TensorFlow's XLA aborts on this flag.
+    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 
 # What is built from `keras.ops` runs on every backend. The rest needs only one.
 EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
