@@ -6,7 +6,17 @@ from relvit_keras._lazy import lazy_exports
 from relvit_keras.errors import InputError
 
 if TYPE_CHECKING:
-    from relvit_keras import backbones, data, language, layers, losses, metrics, models, serving, training
+    from relvit_keras import (
+        backbones,
+        data,
+        language,
+        layers,
+        losses,
+        metrics,
+        models,
+        serving,
+        training,
+    )
     from relvit_keras.saving import load_model
     from relvit_keras.training.run import load_run
 
@@ -25,7 +35,17 @@ __all__ = [
     "serving",
     "training",
 ]
-_PACKAGES = ("backbones", "data", "language", "layers", "losses", "metrics", "models", "serving", "training")
+_PACKAGES = (
+    "backbones",
+    "data",
+    "language",
+    "layers",
+    "losses",
+    "metrics",
+    "models",
+    "serving",
+    "training",
+)
 __getattr__ = lazy_exports(
     __name__,
     {name: name for name in _PACKAGES} | {"load_model": "saving", "load_run": "training.run"},

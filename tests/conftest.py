@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from relvit_keras.cli.main import main
+
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 # The models are so small that optimising them takes far longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -55,3 +57,42 @@ def question_scenes(tmp_path_factory):
 
     counts = {"train": 20, "test": 3, "test_b": 3}
     return draw_question_scenes(tmp_path_factory.mktemp("shapes"), counts, size=32)
+
+
+@pytest.fixture(scope="session")
+def plain_table(question_scenes):
+    """As a user's: with no trees and no concepts."""
+    path = question_scenes.with_name("plain.csv")
+    path.write_text(question_scenes.read_text().replace("concepts,heads", "ignored,too"))
+    return path
+
+
+@pytest.fixture(scope="session")
+def photo_run(scenes, tmp_path_factory):
+    """A classifier that trained inside RelViT. Tests share it, so they change only copies."""
+    from tests.helpers import PHOTO_FLAGS, train
+
+    return train(scenes, tmp_path_factory.mktemp("runs") / "run", *PHOTO_FLAGS)
+
+
+@pytest.fixture(scope="session")
+def question_run(plain_table, tmp_path_factory):
+    """The same for a routed MCAN, inside RUBi and RelViT."""
+    from tests.helpers import QUESTION_FLAGS, train
+
+    flags = *QUESTION_FLAGS, "--model", "lr-mcan", "--rubi", "--max-concepts", 5, "--strength", 2
+    return train(plain_table, tmp_path_factory.mktemp("runs") / "run", *flags)
+
+
+@pytest.fixture
+def relvit(capsys):
+    """Run a command here. Returns its parsed output with --json, and else all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual = main(list(map(str, arguments)))
+        output, errors = capsys.readouterr()
+        assert actual == status, errors
+        return json.loads(output) if "--json" in arguments else output + errors
+
+    return run

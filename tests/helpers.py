@@ -10,10 +10,19 @@ import keras
 import numpy as np
 from keras import layers
 
+from relvit_keras.cli.main import main
+
 ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 CLASSES = 3
+PHOTO_FLAGS = ["--backbone", "tiny", "--image-size", 32, "--epochs", 2, "--trainable-blocks", 1]
+QUESTION_FLAGS = ["--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 2]
 to_numpy = keras.ops.convert_to_numpy
+
+
+def train(table, folder, *flags):
+    assert main(list(map(str, ["train", table, "--out", folder, *flags]))) == 0
+    return folder
 
 
 def small_backbone(size=8, batch_norm=False, dtype=None):

@@ -96,7 +96,9 @@ def thresholds(report: Mapping[str, Any]) -> str:
         "no_positives": "Left at 0.5, with no positive row:",
         "out_of_reach": "As near to that precision as they can come:",
     }
-    notes = [f"{why} {some_of(report[key], most=20)}" for key, why in reasons.items() if report[key]]
+    notes = [
+        f"{why} {some_of(report[key], most=20)}" for key, why in reasons.items() if report[key]
+    ]
     notes.append(f"Chosen on these {report['rows']:,} validation rows; others will score lower.")
     table = _table(["label", "threshold", "positives", "precision", "recall", "F1"], rows)
     return f"{table}\n\n" + "\n".join(notes)

@@ -30,9 +30,13 @@ def check_export(path: Path, plan: Plan, request: Tensors, expected: Tensors) ->
 
         for rows in (slice(None), slice(1)):
             reply, scores = run(PREDICT, rows), expected["scores"][rows]
-            named = [[plan.labels.index(label.decode()) for label in row] for row in reply["labels"]]
+            named = [
+                [plan.labels.index(label.decode()) for label in row] for row in reply["labels"]
+            ]
             _require_close("scores", reply["scores"], -np.sort(-scores)[:, : plan.top])
-            _require_close("labels", reply["scores"], np.take_along_axis(scores, np.array(named), 1))
+            _require_close(
+                "labels", reply["scores"], np.take_along_axis(scores, np.array(named), 1)
+            )
             _require_close("scores", reply.get("all_scores", scores), scores)
         if embedded_input(plan):
             _require_close("embedding", run(EMBED, slice(None))["embedding"], expected["embedding"])

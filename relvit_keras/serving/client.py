@@ -95,7 +95,9 @@ class Client:
         results = queries.blank_results()
         waiting = iter(results)
         for reply in self._replies(PREDICT, card, queries, tensors):
-            for row, (labels, scores) in enumerate(zip(reply["labels"], reply["scores"], strict=True)):
+            for row, (labels, scores) in enumerate(
+                zip(reply["labels"], reply["scores"], strict=True)
+            ):
                 result = next(waiting)
                 result["predictions"] = [
                     {"label": label, "score": score}
@@ -153,5 +155,7 @@ class Client:
         start = 0
         for batch in image_batches(queries.images, self._batch_size):
             request = {name: array[start : start + len(batch)] for name, array in tensors.items()}
-            yield self._connection.call(signature, request | {"image_bytes": np.array(batch, object)})
+            yield self._connection.call(
+                signature, request | {"image_bytes": np.array(batch, object)}
+            )
             start += len(batch)

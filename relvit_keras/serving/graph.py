@@ -43,7 +43,9 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         # TF Serving runs nothing without an input, and batches only what leads with the batch.
         return {"card": tf.fill(tf.shape(request["ignored"]), json.dumps(plan.card))}
 
-    specs = {name: tf.TensorSpec(shape, dtype, name) for name, (dtype, shape) in plan.inputs.items()}
+    specs = {
+        name: tf.TensorSpec(shape, dtype, name) for name, (dtype, shape) in plan.inputs.items()
+    }
     signatures = {
         PREDICT: _trace(predict, specs.values()),
         CARD: _trace(card, [tf.TensorSpec([None], tf.string, "ignored")]),

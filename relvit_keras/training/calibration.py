@@ -20,7 +20,9 @@ def require_target(recall: float | None, precision: float | None) -> None:
         raise InputError("give a recall or a precision, not both")
     for name, value in {"recall": recall, "precision": precision}.items():
         if value is not None and not 0 < value <= 1:
-            raise InputError(f"{name} is a fraction above 0 and up to 1, such as 0.9; got {value:g}")
+            raise InputError(
+                f"{name} is a fraction above 0 and up to 1, such as 0.9; got {value:g}"
+            )
 
 
 def store_thresholds(

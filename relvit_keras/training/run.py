@@ -135,7 +135,9 @@ class Run:
         require_images(self._own_rows, rows)
         logits = photo_logits(self.model, self.settings, [row.image for row in rows], "Calibrating")
         targets = multi_hot(rows, self.labels)
-        return store_thresholds(self._folder, self.labels, targets, expit(logits), recall, precision)
+        return store_thresholds(
+            self._folder, self.labels, targets, expit(logits), recall, precision
+        )
 
     def export(self, folder: str | os.PathLike[str], *, top: int = 5) -> Path:
         """Write the next SavedModel version in `folder`, and return it. See `serving.export`."""
@@ -155,7 +157,9 @@ class Run:
             split: {name: found[name] for name in headlines if name in found}
             for split, found in metrics.items()
         }
-        return publish(self.model, replace(plan, scores=scores, source=self._source()), Path(folder))
+        return publish(
+            self.model, replace(plan, scores=scores, source=self._source()), Path(folder)
+        )
 
     def _source(self) -> dict[str, Any]:
         return {

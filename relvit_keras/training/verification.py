@@ -40,7 +40,9 @@ def verify_server(
     for ours, theirs in zip(local, served, strict=True):
         scores = {guess["label"]: guess["score"] for guess in ours["predictions"]}
         for own, guess in zip(ours["predictions"], theirs["predictions"], strict=False):
-            gap = max(gap, *(abs(x - guess["score"]) for x in (own["score"], scores[guess["label"]])))
+            gap = max(
+                gap, *(abs(x - guess["score"]) for x in (own["score"], scores[guess["label"]]))
+            )
 
     problems = []
     if card["source"].get("sha256") != run._source()["sha256"]:

@@ -5,27 +5,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import relvit_keras as rk
-from relvit_keras.cli.main import main
 from tests.cli.test_check import NO_BACKEND
-from tests.helpers import python
-
-FLAGS = ["--backbone", "tiny_cnn", "--image-size", "16", "--epochs", "2"]
+from tests.helpers import QUESTION_FLAGS, python
 
 
-@pytest.fixture(scope="module")
-def plain_table(question_scenes):
-    """As a user's: with no trees and no concepts."""
-    path = question_scenes.with_name("plain.csv")
-    path.write_text(question_scenes.read_text().replace("concepts,heads", "ignored,too"))
-    return path
-
-
-@pytest.fixture(scope="module")
-def run(plain_table, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "run"
-    flags = *FLAGS, "--model", "lr-mcan", "--rubi", "--max-concepts", "5", "--strength", "2"
-    assert main(["train", str(plain_table), "--out", str(folder), *flags]) == 0
-    return folder
+@pytest.fixture
+def run(question_run):
+    return question_run
 
 
 def test_check_lists_the_answers_and_a_cut_with_no_backend(plain_table):
@@ -95,7 +81,15 @@ def test_a_frozen_backbone_trains_from_the_store_with_glove(
 ):
     monkeypatch.setenv("RELVIT_CACHE", str(tmp_path))
     (tmp_path / "glove.txt").write_text("square 5 6 7\nzebra 1 2 3\n")
-    flags = *FLAGS, "--trainable-blocks", 0, "--glove", tmp_path / "glove.txt", "--parser", "absent"
+    flags = (
+        *QUESTION_FLAGS,
+        "--trainable-blocks",
+        0,
+        "--glove",
+        tmp_path / "glove.txt",
+        "--parser",
+        "absent",
+    )
     scores = relvit("train", plain_table, "--out", tmp_path / "run", *flags, "--json")
     assert len(np.load(next(tmp_path.glob("features/*/features.npy")))) == 20
     # Training scored the stored features, and `evaluate` the images.
@@ -120,5 +114,5 @@ def test_a_frozen_backbone_trains_from_the_store_with_glove(
 )
 def test_wrong_settings_leave_no_folder(relvit, plain_table, tmp_path, flags, message):
     out = tmp_path / "run"
-    assert message in relvit("train", plain_table, "--out", out, *FLAGS, *flags, status=1)
+    assert message in relvit("train", plain_table, "--out", out, *QUESTION_FLAGS, *flags, status=1)
     assert not out.exists()

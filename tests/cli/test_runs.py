@@ -8,19 +8,15 @@ from safetensors.numpy import load_file
 from sklearn.metrics import average_precision_score
 
 import relvit_keras as rk
-from relvit_keras.cli.main import main
 from relvit_keras.training import RunRecorder
-from tests.helpers import BACKEND, python
+from tests.helpers import BACKEND, PHOTO_FLAGS, python
 
-FLAGS = ["--backbone", "tiny", "--image-size", "32", "--epochs", "2", "--trainable-blocks", "1"]
 PREDICT = "-m", "relvit_keras", "predict"
 
 
-@pytest.fixture(scope="module")
-def run(scenes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "run"
-    assert main(["train", str(scenes), "--out", str(folder), *FLAGS]) == 0
-    return folder
+@pytest.fixture
+def run(photo_run):
+    return photo_run
 
 
 def read(path):
@@ -111,20 +107,22 @@ def test_an_interrupted_run_resumes_to_the_same_state(relvit, run, scenes, tmp_p
 
     with monkeypatch.context() as patch:
         patch.setattr(RunRecorder, "on_epoch_begin", interrupt_the_second)
-        relvit("train", scenes, "--out", tmp_path, *FLAGS, status=130)
+        relvit("train", scenes, "--out", tmp_path, *PHOTO_FLAGS, status=130)
     assert len(read(tmp_path / "history.json")) == 1
-    relvit("train", scenes, "--out", tmp_path, *FLAGS, "--resume")
+    relvit("train", scenes, "--out", tmp_path, *PHOTO_FLAGS, "--resume")
     assert_same_checkpoint(tmp_path, run)
 
 
 def test_the_recipe_does_what_train_does(run, scenes, tmp_path):
-    assert "test: mAP (sklearn)" in python("recipes/photos.py", scenes, "--out", tmp_path, *FLAGS)
+    assert "test: mAP (sklearn)" in python(
+        "recipes/photos.py", scenes, "--out", tmp_path, *PHOTO_FLAGS
+    )
     assert_same_checkpoint(tmp_path, run)
 
 
 def test_nothing_is_overwritten(relvit, run, scenes, tmp_path):
     before = {path: path.read_bytes() for path in run.iterdir()}
-    train = "train", scenes, "--out", run, *FLAGS
+    train = "train", scenes, "--out", run, *PHOTO_FLAGS
     assert "already holds a run" in relvit(*train, status=1)
     assert "already holds a run" in relvit("demo", "--out", run, status=1)
     assert "began with batch_size 16, not 8" in relvit(
@@ -136,7 +134,7 @@ def test_nothing_is_overwritten(relvit, run, scenes, tmp_path):
     assert {path: path.read_bytes() for path in run.iterdir()} == before
 
     (tmp_path / "thesis.txt").touch()
-    assert "is not empty" in relvit("train", scenes, "--out", tmp_path, *FLAGS, status=1)
+    assert "is not empty" in relvit("train", scenes, "--out", tmp_path, *PHOTO_FLAGS, status=1)
 
 
 @pytest.mark.parametrize(

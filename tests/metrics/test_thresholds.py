@@ -14,7 +14,8 @@ def measure(truth, scores, threshold):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "best"), [({}, "f1"), ({"recall": 0.8}, "precision"), ({"precision": 0.75}, "recall")]
+    ("wanted", "best"),
+    [({}, "f1"), ({"recall": 0.8}, "precision"), ({"precision": 0.75}, "recall")],
 )
 def test_is_the_best_of_every_possible_cut(wanted, best):
     rng = np.random.default_rng(0)

@@ -15,7 +15,9 @@ def assert_same_predictions(actual, expected, tolerance=1e-4):
         scores = {guess["label"]: guess["score"] for guess in local["predictions"]}
         found = {guess["label"]: guess["score"] for guess in served["predictions"]}
         assert found == pytest.approx({label: scores[label] for label in found}, abs=tolerance)
-        assert list(found.values()) == pytest.approx(list(scores.values())[: len(found)], abs=tolerance)
+        assert list(found.values()) == pytest.approx(
+            list(scores.values())[: len(found)], abs=tolerance
+        )
 
 
 def assert_serves_as_it_predicts(server, run, path, photos, questions=None):

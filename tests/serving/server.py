@@ -87,7 +87,9 @@ class Rest(BaseHTTPRequestHandler):
         key = "predictions" if rows else "outputs"
         if len(outputs) == 1:
             return {key: next(iter(outputs.values()))}
-        by_row = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+        by_row = [
+            dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)
+        ]
         return {key: by_row if rows else outputs}
 
     def log_message(self, *_):
@@ -98,7 +100,9 @@ class Grpc(prediction_service_pb2_grpc.PredictionServiceServicer):
     def Predict(self, request, context):
         spec = request.model_spec
         try:
-            outputs = servable(spec.name, spec.version.value)(spec.signature_name, arrays_of(request))
+            outputs = servable(spec.name, spec.version.value)(
+                spec.signature_name, arrays_of(request)
+            )
         except REFUSALS as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1024])
         tensors = {name: tf.make_tensor_proto(array) for name, array in outputs.items()}

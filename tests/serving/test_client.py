@@ -11,7 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
-from google.protobuf import text_format
+from google.protobuf import (
+    descriptor_pb2,
+    descriptor_pool,
+    message_factory,
+    text_format,
+    wrappers_pb2,
+)
 from PIL import ExifTags, Image
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
@@ -126,7 +132,29 @@ def test_the_configs_parse_and_agree_with_the_compose_file():
     assert (entry.base_path, entry.model_platform) == (f"/models/{entry.name}", "tensorflow")
     compose = (CONFIGS / "compose.yaml").read_text()
     assert ".:/models:ro" in compose
-    assert sorted(re.findall(r"_file=/models/(\S+)", compose)) == ["batching.config", "models.config"]
+    assert sorted(re.findall(r"_file=/models/(\S+)", compose)) == [
+        "batching.config",
+        "models.config",
+    ]
+
+
+def test_the_batching_config_parses_and_admits_the_clients_batches():
+    # tensorflow-serving-api leaves this message out, so its first four fields are declared here.
+    names = ["max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads"]
+    kind = wrappers_pb2.Int64Value.DESCRIPTOR
+    fields = [
+        {"name": name, "number": number, "type": "TYPE_MESSAGE", "type_name": kind.full_name}
+        for number, name in enumerate(names, 1)
+    ]
+    file = descriptor_pb2.FileDescriptorProto(
+        name="batching.proto",
+        dependency=[kind.file.name],
+        message_type=[{"name": "Batching", "field": fields}],
+    )
+    declared = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    message = message_factory.GetMessageClass(declared.message_types_by_name["Batching"])()
+    config = text_format.Parse((CONFIGS / "batching.config").read_text(), message)
+    assert config.max_batch_size.value >= Client.__init__.__kwdefaults__["batch_size"]
 
 
 @pytest.mark.skipif(
@@ -146,7 +174,10 @@ def test_the_real_server(server, model, photos, tmp_path):
     }
     real = subprocess.Popen(["tensorflow_model_server", *(f"--{k}={v}" for k, v in flags.items())])
     try:
-        clients = [Client(url, "photos") for url in (f"http://127.0.0.1:{rest}", f"grpc://127.0.0.1:{grpc}")]
+        clients = [
+            Client(url, "photos")
+            for url in (f"http://127.0.0.1:{rest}", f"grpc://127.0.0.1:{grpc}")
+        ]
         for _ in range(120):
             time.sleep(0.5)
             with suppress(ServingError):

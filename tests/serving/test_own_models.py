@@ -30,7 +30,9 @@ def test_a_subclassed_model_inside_relvit_with_another_input(server, photos):
 
         def __init__(self, **kwargs):
             super().__init__(**kwargs)
-            self.eyes = keras.Sequential([keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(6, 3)])
+            self.eyes = keras.Sequential(
+                [keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(6, 3)]
+            )
             self.head = keras.layers.Dense(3)
 
         def call(self, inputs):
@@ -41,7 +43,12 @@ def test_a_subclassed_model_inside_relvit_with_another_input(server, photos):
     model = rk.models.RelViT(Tilted(), 3, backbone="eyes")
     model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
     model.train_on_batch(inputs | {"tilt": tilt[:4]}, targets)
-    options = {"labels": LABELS, "activation": "sigmoid", "image_size": 8, "example": {"tilt": tilt}}
+    options = {
+        "labels": LABELS,
+        "activation": "sigmoid",
+        "image_size": 8,
+        "example": {"tilt": tilt},
+    }
     path = export(model, server.repository / "tilted", thresholds={"chat": 0}, **options)
 
     logits = model.task_model({"image": pixels_of(photos), "tilt": tilt})
@@ -83,7 +90,9 @@ def test_a_model_of_region_features_inside_rubi(server):
     expected = keras.ops.softmax(model({"features": features, **model.encoder.encode(questions)}))
     with pytest.raises(rk.InputError, match="example="):
         export(model, server.repository / "regions")
-    path = export(rk.models.RUBi(model), server.repository / "regions", example={"features": features})
+    path = export(
+        rk.models.RUBi(model), server.repository / "regions", example={"features": features}
+    )
     with Client(server.rest, "regions", batch_size=2) as client:
         assert list(client.card()["inputs"]) == ["features", "question"]
         results = client.predict(questions=questions, inputs={"features": features})

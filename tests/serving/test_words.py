@@ -45,4 +45,6 @@ def test_every_question_of_daquar_gets_trainings_ids(test_data):
     encoder = QuestionEncoder(build_vocabulary(table.questions("train")), 28)
     questions = [row.question for row in table.records]
     assert len(questions) == 12_468
-    np.testing.assert_array_equal(graph_ids(encoder, questions), encoder.encode(questions)["question"])
+    np.testing.assert_array_equal(
+        graph_ids(encoder, questions), encoder.encode(questions)["question"]
+    )
