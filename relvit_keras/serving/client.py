@@ -46,9 +46,9 @@ class Client:
         require_positive(timeout=timeout, batch_size=batch_size)
         scheme, _, address = url.partition("://")
         self._connection: RestConnection | GrpcConnection
-        if scheme in ("http", "https") and "/v1/models" not in address:
+        if address and scheme in ("http", "https") and "/v1/models" not in address:
             self._connection = RestConnection(url, name, version, timeout)
-        elif scheme in ("grpc", "grpcs"):
+        elif address and scheme in ("grpc", "grpcs"):
             from relvit_keras.serving import grpc
 
             self._connection = grpc.GrpcConnection(
