@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import relvit_keras as rk
+from relvit_keras.data.records import Record
 
 parser = argparse.ArgumentParser(description="Time a served model through the client.")
 parser.add_argument("url", help="http://HOST:8501 or grpc://HOST:8500")
@@ -21,7 +22,7 @@ rows = rk.data.load_table(arguments.table).rows("test")[:320]
 client = rk.serving.Client(arguments.url, arguments.name, batch_size=32)
 
 
-def seconds(batch: Sequence[rk.data.Record]) -> float:
+def seconds(batch: Sequence[Record]) -> float:
     questions = [row.question for row in batch if row.question is not None] or None
     start = time.perf_counter()
     client.predict([row.image for row in batch], questions)
