@@ -4,6 +4,7 @@ services:
     command:
       - --model_config_file=/models/models.config
       - --model_config_file_poll_wait_seconds=30
+      - --rest_api_timeout_in_ms=300000 # So that the client's timeout is the one that counts.
       - --enable_batching=true
       - --batching_parameters_file=/models/batching.config
     # The server asks for no password, so only this machine may reach it.

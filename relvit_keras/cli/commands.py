@@ -93,15 +93,13 @@ def predict(arguments: Namespace) -> Outcome:
 
 
 def export(arguments: Namespace) -> Outcome:
-    from relvit_keras.serving.versions import missing_config
+    from relvit_keras.serving.versions import config_advice
     from relvit_keras.training.run import load_run
 
     folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
     path = load_run(arguments.run).export(folder, top=arguments.top)
     name = folder.resolve().name
-    lines = [f"Version {path.name} of {name} is in {path}"]
-    if config := missing_config(folder):
-        lines.append(f"To serve it, name it in {config}")
+    lines = [f"Version {path.name} of {name} is in {path}", *config_advice(folder)]
     return Outcome({"path": str(path), "name": name, "version": int(path.name)}, "\n".join(lines))
 
 

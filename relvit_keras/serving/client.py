@@ -8,9 +8,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from relvit_keras.data.images import open_image
 from relvit_keras.data.queries import Images, Queries, make_queries
-from relvit_keras.errors import InputError, require_positive
-from relvit_keras.serving.protocol import CARD, EMBED, FORMAT_VERSION, PREDICT, Tensors
+from relvit_keras.errors import InputError, require_positive, some_of
+from relvit_keras.serving.protocol import (
+    CARD,
+    EMBED,
+    FORMAT_VERSION,
+    PREDICT,
+    ServingError,
+    Tensors,
+)
 from relvit_keras.serving.rest import RestConnection
 from relvit_keras.serving.uploads import image_batches, question_tensors
 
@@ -27,7 +35,7 @@ class Client:
     Args:
         url: `http://HOST:8501` for REST, or `grpc://HOST:8500`. With TLS, `https` or `grpcs`.
         name: The model's name on the server.
-        version: By default the newest.
+        version: By default the newest, which is all that a server keeps unless told otherwise.
         timeout: Seconds to wait for each request.
         batch_size: Rows in each request, at most.
         parser: A spaCy model's name or folder, in place of the one that the model trained with.
@@ -94,7 +102,8 @@ class Client:
 
         results = queries.blank_results()
         waiting = iter(results)
-        for reply in self._replies(PREDICT, card, queries, tensors):
+        replies = self._replies(PREDICT, queries, tensors, with_images=bool(card["image"]))
+        for reply in replies:
             for row, (labels, scores) in enumerate(
                 zip(reply["labels"], reply["scores"], strict=True)
             ):
@@ -109,10 +118,7 @@ class Client:
 
     def embed(self, images: Images) -> NDArray[np.float32]:
         """Each image's pooled features, (images, C)."""
-        rows = [
-            self._connection.call(EMBED, {"image_bytes": np.array(batch, object)})["embedding"]
-            for batch in image_batches(make_queries(images).images, self._batch_size)
-        ]
+        rows = [reply["embedding"] for reply in self._replies(EMBED, make_queries(images), {})]
         return np.concatenate(rows or [np.empty((0, 0))], dtype=np.float32)
 
     def close(self) -> None:
@@ -145,17 +151,23 @@ class Client:
         return queries, tensors
 
     def _replies(
-        self, signature: str, card: Mapping[str, Any], queries: Queries, tensors: Tensors
+        self, signature: str, queries: Queries, tensors: Tensors, with_images: bool = True
     ) -> Iterator[Tensors]:
-        if not card["image"]:
+        if not with_images:
             for start in range(0, len(queries.images), self._batch_size):
                 rows = slice(start, start + self._batch_size)
                 yield self._connection.call(signature, {k: v[rows] for k, v in tensors.items()})
             return
         start = 0
         for batch in image_batches(queries.images, self._batch_size):
-            request = {name: array[start : start + len(batch)] for name, array in tensors.items()}
-            yield self._connection.call(
-                signature, request | {"image_bytes": np.array(batch, object)}
-            )
+            rows = slice(start, start + len(batch))
+            request = {name: array[rows] for name, array in tensors.items()}
+            request["image_bytes"] = np.array(batch, object)
+            try:
+                yield self._connection.call(signature, request)
+            except ServingError as error:
+                for image in queries.images[rows]:
+                    open_image(image)  # The server can't say which file is damaged.
+                sent = some_of(list(map(str, queries.names[rows])))
+                raise ServingError(f"{error}\nThe request held {sent}") from error
             start += len(batch)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import tensorflow as tf
@@ -16,6 +17,7 @@ from relvit_keras.serving.protocol import CARD, EMBED, PREDICT
 from relvit_keras.serving.words import split_questions, word_ids, word_table
 
 _Tensors = dict[str, tf.Tensor]
+_convolution = tf.nn.convolution
 
 
 def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
@@ -81,6 +83,13 @@ def _trace(function: Callable[[_Tensors], _Tensors], specs: Iterable[tf.TensorSp
     tf.config.run_functions_eagerly(True)
     try:
         traced = tf.function(function, autograph=False)
-        return traced.get_concrete_function({spec.name: spec for spec in specs})
+        with patch.object(tf.nn, "convolution", _unfused_if_grouped):
+            return traced.get_concrete_function({spec.name: spec for spec in specs})
     finally:
         tf.config.run_functions_eagerly(before)
+
+
+def _unfused_if_grouped(x: tf.Tensor, kernel: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """A server fuses a convolution with its bias, and without oneDNN can't run a grouped one so."""
+    result = _convolution(x, kernel, *args, **kwargs)
+    return result if x.shape[-1] == kernel.shape[-2] else tf.ensure_shape(result, result.shape)

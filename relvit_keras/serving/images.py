@@ -30,7 +30,7 @@ def _decode(encoded: tf.Tensor, size: int) -> tf.Tensor:
             is_jpeg,
             # The default transform is faster, and some levels away from Pillow's.
             lambda: tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"),
-            lambda: _on_white(tf.io.decode_png(encoded, 4)),
+            lambda: _on_white(_decode_png(encoded)),
         )
 
 
@@ -38,10 +38,23 @@ def _jpeg_sides(encoded: tf.Tensor) -> tf.Tensor:
     return tf.io.extract_jpeg_shape(encoded, tf.int64)[:2]
 
 
+def _png_header(encoded: tf.Tensor) -> tf.Tensor:
+    """Four bytes of width, four of height, and the bits in a sample."""
+    header = tf.io.decode_raw(tf.strings.substr(encoded, len(_PNG), 9), tf.uint8, fixed_length=9)
+    return tf.cast(header, tf.int64)
+
+
 def _png_sides(encoded: tf.Tensor) -> tf.Tensor:
-    header = tf.io.decode_raw(tf.strings.substr(encoded, len(_PNG), 8), tf.uint8, fixed_length=8)
-    digits = tf.cast(tf.reshape(header, (2, 4)), tf.int64)
+    digits = tf.reshape(_png_header(encoded)[:8], (2, 4))
     return tf.reduce_sum(digits * [2**24, 2**16, 2**8, 1], axis=1)[::-1]
+
+
+def _decode_png(encoded: tf.Tensor) -> tf.Tensor:
+    rgba = tf.io.decode_png(encoded, 4)
+    # An opaque file of 1, 2 or 4 bits comes back with an alpha of 1, 3 or 15.
+    full = tf.cast(2 ** tf.minimum(_png_header(encoded)[8], 8) - 1, tf.uint8)
+    is_opaque = tf.reduce_all(rgba[..., 3] == full)
+    return tf.maximum(rgba, tf.cast(is_opaque, tf.uint8) * [0, 0, 0, 255])
 
 
 def _on_white(rgba: tf.Tensor) -> tf.Tensor:

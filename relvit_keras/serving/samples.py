@@ -1,4 +1,4 @@
-"""Made-up requests, to check an export and to warm a server up. They hold no one's data."""
+"""Made-up requests, to check an export and to warm a server up."""
 
 import io
 from dataclasses import replace
@@ -27,7 +27,13 @@ class Sample(NamedTuple):
 
 def make_sample(plan: Plan) -> Sample:
     rng, rows = np.random.default_rng(0), len(_IMAGES)
-    request = {name: array.repeat(rows, axis=0) for name, array in plan.example.items()}
+    request = {
+        # Whole numbers may be ids, which only the example knows the range of.
+        name: rng.random((rows, *row.shape[1:]), np.float32)
+        if row.dtype.kind == "f"
+        else row.repeat(rows, axis=0)
+        for name, row in plan.example.items()
+    }
     batch = dict(request)
     if plan.image_size:
         files = [_draw(rng, *kind) for kind in _IMAGES]
@@ -51,9 +57,10 @@ def make_sample(plan: Plan) -> Sample:
 
 
 def keras_reply(model: keras.Model, plan: Plan, sample: Sample) -> Tensors:
-    """The model's own `"scores"`, for every label, and its `"embedding"` if it has one."""
+    """The model's own `"outputs"` and `"scores"`, and its `"embedding"` if it has one."""
     batch = {name: keras.ops.convert_to_tensor(array) for name, array in sample.batch.items()}
-    reply = {"scores": forward.as_scores(forward.outputs(model, plan, batch), plan)}
+    outputs = forward.outputs(model, plan, batch)
+    reply = {"outputs": outputs, "scores": forward.as_scores(outputs, plan)}
     if forward.embedded_input(plan):
         reply["embedding"] = forward.embedding(model, plan, batch)
     return {name: keras.ops.convert_to_numpy(tensor) for name, tensor in reply.items()}

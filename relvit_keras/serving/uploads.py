@@ -54,9 +54,10 @@ def question_tensors(
     words = padded_words(questions, encoder.max_words)  # Warns of a cut, which the graph can't.
     if not encoder.num_layers:
         return {"question": np.array(list(map(normalize, questions)), object)}
-    if (trained := card["source"].get("parser")) and (heads is None or None in heads):
+    if card["source"] and (heads is None or None in heads):
         from relvit_keras.language.parser import parser_version
 
+        trained = card["source"]["parser"] or "its table's own 'heads'"
         if (now := parser_version(encoder.parser)) != trained:
             warnings.warn(f"the run was parsed by {trained}, and this is {now}", stacklevel=3)
     return {"words": words.astype(object), "layout": encoder._layouts(questions, heads)}

@@ -7,7 +7,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from relvit_keras.errors import InputError
+from relvit_keras.errors import InputError, some_of
 
 _CONFIG = "models.config"
 
@@ -29,11 +29,22 @@ def add_version(folder: Path, write: Callable[[Path], object]) -> Path:
         raise
 
 
-def missing_config(folder: Path) -> Path | None:
-    """The model config beside `folder`, if there is one and it doesn't name this model."""
-    config = folder.parent / _CONFIG
-    name = f'"{folder.resolve().name}"'.encode()
-    return config if config.is_file() and name not in config.read_bytes() else None
+def config_advice(folder: Path) -> list[str]:
+    """What the model config beside `folder`, if there is one, needs before it serves this model."""
+    from google.protobuf import text_format
+    from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+
+    if not (config := folder.parent / _CONFIG).is_file():
+        return []
+    try:
+        entries = text_format.Parse(config.read_bytes(), ModelServerConfig()).model_config_list
+    except (text_format.ParseError, UnicodeError) as error:
+        return [f"TF Serving won't read {config}: {error}"]
+    named = [Path(entry.base_path).name for entry in entries.config]
+    advice = [] if folder.resolve().name in named else [f"To serve it, name it in {config}"]
+    if absent := [name for name in named if not config.with_name(name).is_dir()]:
+        advice.append(f"Until {some_of(absent)} is exported or out of {config}, no model will load")
+    return advice
 
 
 def _number(draft: Path, folder: Path) -> Path:
@@ -50,6 +61,8 @@ def _number(draft: Path, folder: Path) -> Path:
 def _require_model_folder(folder: Path) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file; an export needs a folder")
+    if "[" in str(folder.absolute()):  # TensorFlow finds its variables by a glob.
+        raise InputError(f"{folder.absolute()}: TensorFlow can't load from a path that holds '['")
     if (folder / _CONFIG).exists():
         raise InputError(f"{folder} holds every model; export to one's own, {folder / 'NAME'}")
     if (folder / "saved_model.pb").exists():

@@ -21,7 +21,7 @@ _IDLE_SECONDS = 10  # So that the process ends by itself if this one is killed.
 
 def write_version_apart(model: keras.Model, plan: Plan, path: Path) -> None:
     with in_float32(model):
-        here = keras_reply(model, plan, make_sample(plan))["scores"]
+        here = keras_reply(model, plan, make_sample(plan))["outputs"]
     file = path.with_name("model.keras")
     model.save(file)
     environment = {
@@ -31,8 +31,9 @@ def write_version_apart(model: keras.Model, plan: Plan, path: Path) -> None:
     }
     # loky carries classes that a script or a notebook defines, and doesn't run the script again.
     with loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env=environment) as pool:
-        there = pool.submit(_work, file, _own_objects(model), plan, path).result()["scores"]
-    if not np.allclose(there, here, rtol=_TOLERANCE, atol=_TOLERANCE):
+        there = pool.submit(_work, file, _own_objects(model), plan, path).result()["outputs"]
+    # Before the activation: over thousands of answers, any two softmaxes are close.
+    if not np.abs(there - here).max() <= _TOLERANCE * np.abs(here).max():
         raise InputError(
             f"nothing was exported: {model.name} scores differently once saved and loaded on "
             "TensorFlow. Check that each of your layers has all its arguments in get_config"

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from relvit_keras.choices import DEFAULT_THRESHOLD
 from relvit_keras.data.checks import require_images
 from relvit_keras.data.queries import make_queries
@@ -36,13 +38,12 @@ def verify_server(
     local = run._predict(queries, heads, len(run.labels))
     trees = run._trees(queries.questions, heads) if queries.questions else None
     served = client.predict(queries.images, queries.questions, heads=trees)
-    gap = 0.0
+    gaps = []
     for ours, theirs in zip(local, served, strict=True):
         scores = {guess["label"]: guess["score"] for guess in ours["predictions"]}
         for own, guess in zip(ours["predictions"], theirs["predictions"], strict=False):
-            gap = max(
-                gap, *(abs(x - guess["score"]) for x in (own["score"], scores[guess["label"]]))
-            )
+            gaps += [x - guess["score"] for x in (own["score"], scores[guess["label"]])]
+    gap = float(np.abs(gaps).max())  # Python's own `max` would pass over a NaN.
 
     problems = []
     if card["source"].get("sha256") != run._source()["sha256"]:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,9 @@ def server(tmp_path_factory):
     """The stand-in server's `repository`, and its `rest` and `grpc` addresses."""
     repository = tmp_path_factory.mktemp("savedmodels")
     command = [sys.executable, Path(__file__).with_name("server.py"), repository]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    plain = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}  # As on a CPU that lacks it.
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=plain) as process:
         rest, grpc = map(int, process.stdout.readline().split())
         yield SimpleNamespace(
             repository=repository, rest=f"http://127.0.0.1:{rest}", grpc=f"grpc://127.0.0.1:{grpc}"

@@ -71,9 +71,12 @@ def test_asks_the_newest_version_or_a_named_one(api, server, model, photos):
 def test_passes_on_the_servers_error_and_works_on(api, server, model, photos, tmp_path):
     Image.new("L", (8100, 8000)).save(tmp_path / "huge.png", compress_level=1)
     (tmp_path / "notes.jpg").write_text("no image")
+    (tmp_path / "cut.jpg").write_bytes(Path(photos[0]).read_bytes()[:1500])
     with Client(getattr(server, api), "photos") as client:
-        with pytest.raises(ServingError, match="past the limit of 64,000,000 pixels"):
+        with pytest.raises(ServingError, match=r"(?s)limit of 64,000,000 pixels.*held .*huge\.png"):
             client.predict(tmp_path / "huge.png")
+        with pytest.raises(rk.InputError, match=r"cut\.jpg: .*truncated"):
+            client.predict([*photos, tmp_path / "cut.jpg"])
         with pytest.raises(rk.InputError, match=r"notes\.jpg: not an image"):
             client.predict(tmp_path / "notes.jpg")
         with pytest.raises(rk.InputError, match="photos takes no questions"):

@@ -33,7 +33,10 @@ def test_gives_the_pixels_that_training_saw(photos, framing):
     clear = Image.open(photos[4])
     deep = Image.fromarray(np.asarray(clear, np.uint16)[..., 0] * 251)
     others = [encoded(x, "PNG") for x in (clear.convert("LA"), clear.quantize(), deep)]
-    others.append(encoded(clear.convert("RGB"), "JPEG", progressive=True, subsampling=0))
+    opaque = clear.convert("RGB")
+    shallow = opaque.convert("1"), opaque.quantize(4), opaque.quantize(16), clear.quantize(16)
+    others += [encoded(x, "PNG") for x in shallow]
+    others.append(encoded(opaque, "JPEG", progressive=True, subsampling=0))
     assert_as_in_training([Path(photo).read_bytes() for photo in photos] + others, 24, framing)
 
 

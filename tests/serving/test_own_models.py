@@ -66,6 +66,28 @@ def test_a_subclassed_model_inside_relvit_with_another_input(server, photos):
     assert_lean(path, model.task_model)
 
 
+@pytest.mark.every_backend
+@pytest.mark.skipif(
+    BACKEND != "torch", reason="JAX takes the same path, and TensorFlow never saves"
+)
+def test_a_model_that_changes_when_saved_is_refused(tmp_path):
+    class Forgetful(keras.layers.Layer):
+        def __init__(self, sign=1, **kwargs):
+            super().__init__(**kwargs)
+            self.sign = sign
+
+        def call(self, x):
+            return self.sign * keras.ops.mean(x, (1, 2)) / 1e4  # Nearly flat after a softmax.
+
+        def get_config(self):
+            return {"name": self.name}
+
+    model = keras.Sequential([keras.Input((8, 8, 3)), Forgetful(-1)])
+    with pytest.raises(rk.InputError, match="differently once saved"):
+        export(model, tmp_path / "model", labels=LABELS, activation="softmax")
+    assert not list(tmp_path.iterdir())
+
+
 def test_mixed_precision_and_grouped_convolutions_become_plain_float32(server, photos):
     def make(dtype):
         backbone = small_backbone(dtype=dtype)

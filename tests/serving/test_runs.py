@@ -82,6 +82,10 @@ def test_a_classifier_from_calibrate_to_verify(relvit, run, server, photos, monk
     loaded.model.save(run / "model.keras")
     report = relvit("verify", run, server.grpc, *photos, "--json", status=1)
     assert (report["rows"], len(report["problems"])) == (7, 3)
+    diverged = [x | {"predictions": [x["predictions"][0] | {"score": np.nan}]} for x in served]
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "predict", lambda *_, **__: diverged)
+        assert "differ by up to nan" in relvit("verify", run, server.rest, *photos, status=1)
     assert "Servable not found" in relvit("verify", run, server.rest, "--name", "x", status=1)
 
 

@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -5,7 +6,8 @@ import sys
 import pytest
 
 from relvit_keras import InputError
-from relvit_keras.serving.versions import add_version
+from relvit_keras.serving.versions import add_version, config_advice
+from tests.helpers import ROOT
 
 
 def write(path):
@@ -66,3 +68,15 @@ def test_the_repository_or_one_version_is_no_models_folder(tmp_path):
         add_version(tmp_path, write)
     with pytest.raises(InputError, match="is one version"):
         add_version(add_version(tmp_path / "photos", write), write)
+    with pytest.raises(InputError, match="a path that holds"):
+        add_version(tmp_path / "photos[1]", write)
+
+
+def test_says_what_the_model_config_lacks(tmp_path):
+    assert config_advice(tmp_path / "pets") == []
+    config = shutil.copy(ROOT / "savedmodels/models.config", tmp_path / "models.config")
+    unnamed, absent = config_advice(tmp_path / "pets")
+    assert "name it in" in unnamed and "Until 'photos' is exported" in absent
+    assert config_advice(add_version(tmp_path / "photos", write).parent) == []
+    config.write_text("model_config_list {")
+    assert "won't read" in config_advice(tmp_path / "photos")[0]
