@@ -3,6 +3,9 @@ BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 CONDA ?= $(shell command -v micromamba || command -v conda)
 
+# Bytecode is written on first import: pip would take minutes over modules that nothing uses.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test lint $(BACKENDS:%=test-%)
 
 setup: .venv/installed .venv/english
@@ -10,6 +13,7 @@ setup: .venv/installed .venv/english
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[jax,torch,dev]'
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -c 'import relvit_keras.training.train'
 	touch $@
 
 # spaCy's English model is not on PyPI. conda-forge has it, and so has spaCy's own site.

@@ -33,10 +33,7 @@ def _accuracies(results: _Scores) -> str:
     rows = [
         [name, f"{part['rows']:,}", *(_percent(part[column]) for column in columns)]
         for split, score in results.items()
-        for name, part in [
-            (split, score),
-            *((f"{split}: {kind}", part) for kind, part in score["per_type"].items()),
-        ]
+        for name, part in _with_types(split, score).items()
     ]
     notes = [
         f"{split}: the model can't answer {some_of(score['unknown_labels'], most=20)}"
@@ -45,6 +42,15 @@ def _accuracies(results: _Scores) -> str:
     ]
     table = _table(["split", "rows", "accuracy", "question only", "most frequent"], rows)
     return "\n\n".join(filter(None, [table, _per_class("answer", results), "\n".join(notes)]))
+
+
+def _with_types(split: str, score: Mapping[str, Any]) -> _Scores:
+    """A type that holds every row would only repeat the split."""
+    return {split: score} | {
+        f"{split}: {kind}": part
+        for kind, part in score["per_type"].items()
+        if part["rows"] < score["rows"]
+    }
 
 
 def _per_class(title: str, results: _Scores) -> str:

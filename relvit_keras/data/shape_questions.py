@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+QUESTION_TYPES = ("attribute", "count", "comparison", "relation")
+
 _Item = TypeVar("_Item")
 # The axis, and the sign of the difference along it.
 _RELATIONS = {"left": ("x", -1), "right": ("x", 1), "above": ("y", -1), "below": ("y", 1)}
@@ -34,13 +36,8 @@ def ask(
 ) -> Iterator[tuple[str, Phrase, str]]:
     """A few (type, question, answer) of each type. Relations, the slowest to learn, get most."""
     scene = _Scene(things, colours, shapes, rng)
-    makers = {
-        "attribute": scene.attributes,
-        "count": scene.counts,
-        "comparison": scene.comparisons,
-        "relation": scene.relations,
-    }
-    for kind, maker in makers.items():
+    makers = scene.attributes, scene.counts, scene.comparisons, scene.relations
+    for kind, maker in zip(QUESTION_TYPES, makers, strict=True):
         seen = set()
         for question, answer in maker():
             if (text := tuple(question.words)) not in seen:

@@ -2,14 +2,14 @@
 
 import csv
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from relvit_keras.data.shape_questions import Thing, ask
-from relvit_keras.errors import InputError
+from relvit_keras.data.shape_questions import QUESTION_TYPES, Thing, ask
+from relvit_keras.errors import InputError, require_choice
 from relvit_keras.progress import progress
 
 _COLOURS = {
@@ -33,7 +33,11 @@ _CANVAS = 192
 
 
 def draw_question_scenes(
-    folder: str | os.PathLike[str], counts: Mapping[str, int], size: int = 48, seed: int = 0
+    folder: str | os.PathLike[str],
+    counts: Mapping[str, int],
+    size: int = 48,
+    seed: int = 0,
+    question_types: Collection[str] = QUESTION_TYPES,
 ) -> Path:
     """Draw scenes of two to four shapes, and write a table of questions about them.
 
@@ -46,7 +50,10 @@ def draw_question_scenes(
         counts: Scenes in each split. A split whose name ends in `_b` is in condition B.
         size: The side of each image.
         seed: With the split's name and a scene's number, fixes that scene and its questions.
+        question_types: Of "attribute", "count", "comparison" and "relation", those to keep.
     """
+    for kind in question_types:
+        require_choice("question_types", kind, QUESTION_TYPES)
     path = Path(folder, "table.csv")
     if path.exists() or path.with_name("images").exists():
         raise InputError(f"{folder} already holds a table or images")
@@ -63,6 +70,8 @@ def draw_question_scenes(
             name = f"images/{split}_{number:05}.png"
             draw(things, size).save(path.parent / name)
             for kind, (words, heads), answer in ask(things, list(_COLOURS), list(_SIDES), rng):
+                if kind not in question_types:
+                    continue
                 named = {word.removesuffix("s") for word in words} & {*_COLOURS, *_SIDES}
                 concepts = "" if answer in ("no", "0") else "|".join(sorted(named))
                 tree = " ".join(map(str, heads))

@@ -12,11 +12,11 @@ _SKIPPED = ("hue", "grey", "crop")
 
 def prepare_labels(out: Path, quick: bool) -> tuple[Path, Settings]:
     """Draw labelled scenes into `out`. Returns their table, and how RelViT trains on it."""
-    counts = {"train": 1920, "val": 192, "test": 384}
+    counts = {"train": 960 if quick else 1920, "val": 192, "test": 384}
     settings = Settings(
         backbone="tiny_cnn",
         image_size=32,
-        epochs=3 if quick else 10,
+        epochs=2 if quick else 4,
         learning_rate=1e-2,
         skip_augmentations=_SKIPPED,
     )
@@ -25,15 +25,19 @@ def prepare_labels(out: Path, quick: bool) -> tuple[Path, Settings]:
 
 def prepare_questions(out: Path, quick: bool) -> tuple[Path, Settings]:
     """The same, for LR-Capsule and scenes with questions."""
-    held_out = 50 if quick else 300
-    counts = {"train": 1000 if quick else 4000} | dict.fromkeys(("val", "test", "test_b"), held_out)
+    held_out = 40 if quick else 300
+    counts = {"train": 900 if quick else 5000} | dict.fromkeys(("val", "test", "test_b"), held_out)
     settings = Settings(
         model="lr-capsule",
         backbone="tiny_cnn",
         image_size=32,
-        max_words=10,
+        max_words=7,
         aux="none",
         epochs=2 if quick else 8,
         learning_rate=5e-3,
     )
-    return draw_question_scenes(out / "scenes", counts, settings.image_size), settings
+    # Counts and relations take twice as long to learn as the demo may run.
+    path = draw_question_scenes(
+        out / "scenes", counts, settings.image_size, question_types=["attribute"]
+    )
+    return path, settings

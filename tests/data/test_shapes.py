@@ -48,6 +48,17 @@ def test_answers_follow_from_the_scene(drawn):
     assert kinds == {"attribute", "comparison", "count", "relation"}
 
 
+def test_chosen_types_are_a_part_of_the_whole_table(tmp_path):
+    def rows(name, **options):
+        path = shapes.draw_question_scenes(tmp_path / name, {"a": 5}, **options)
+        return path.read_text().splitlines()[1:]
+
+    counts = [row for row in rows("all") if ",count," in row]
+    assert counts and rows("some", question_types=["count"]) == counts
+    with pytest.raises(rk.InputError, match="must be one of attribute"):
+        rows("none", question_types=["counts"])
+
+
 def test_each_thing_is_drawn_in_its_place_and_colour(drawn):
     for image, things in drawn[1].items():
         pixels = rk.data.prepare_image(image, 48)
