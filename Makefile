@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BACKENDS := tensorflow jax torch
+SELECTED := not slow
+PARTS := test-tensorflow test-jax test-torch test-once
 CONDA ?= $(shell command -v micromamba || command -v conda)
 
 # Bytecode is written on first import: pip would take minutes over modules that nothing uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint $(BACKENDS:%=test-%)
+.PHONY: setup demo test test-all lint $(PARTS)
 
 setup: .venv/installed .venv/english
 
@@ -35,15 +36,18 @@ demo: setup
 
 # Side by side: most of a test's time goes on tracing and compiling, which use one core.
 test: setup
-	$(MAKE) --no-print-directory --keep-going --jobs 3 $(BACKENDS:%=test-%) lint
+	$(MAKE) --no-print-directory --keep-going --jobs 4 $(PARTS) lint
+
+test-all:
+	$(MAKE) --no-print-directory test SELECTED='slow or not slow'
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-tensorflow: setup
-	KERAS_BACKEND=tensorflow $(BIN)/pytest -q
+test-tensorflow test-jax test-torch: test-%: setup
+	KERAS_BACKEND=$* $(BIN)/pytest -q -m 'every_backend and ($(SELECTED))'
 
-test-jax test-torch: test-%: setup
-	KERAS_BACKEND=$* $(BIN)/pytest -q -m every_backend
+test-once: setup
+	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m 'not every_backend and ($(SELECTED))'

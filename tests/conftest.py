@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in EVERY_BACKEND:
             item.add_marker(pytest.mark.every_backend)
+        if any(os.environ["KERAS_BACKEND"] in mark.args for mark in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

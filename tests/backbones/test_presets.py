@@ -68,6 +68,7 @@ def test_a_keras_hub_preset_brings_its_normalisation(tmp_path):
         ("resnet", 1, ["stack1_block1_"]),
     ],
 )
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_only_the_last_blocks_train_and_saving_keeps_that(kind, blocks, trained, tmp_path):
     save_resnet_preset(tmp_path) if kind == "resnet" else save_checkpoint(kind, tmp_path)
     backbone = from_preset(tmp_path, 32, trainable_blocks=blocks)
@@ -103,6 +104,7 @@ def test_dinov2s_trained_positions_survive_saving(change, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pvt", "dinov2", "vit", "swin"])
+@pytest.mark.slow_on("jax")
 def test_takes_a_dtype_policy(kind, tmp_path):
     images = random_images(64)
     expected = transformers_tokens(save_checkpoint(kind, tmp_path), images)

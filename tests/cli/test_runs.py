@@ -89,6 +89,7 @@ def test_predict_takes_paths_tables_and_pixels(relvit, run, scenes, tmp_path):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax", "torch")
 def test_the_other_backends_predict_the_same(relvit, run, scenes):
     arguments = run, "--table", scenes, "--top", 12, "--json"
     expected = scores_of(relvit("predict", *arguments))
@@ -113,6 +114,7 @@ def test_an_interrupted_run_resumes_to_the_same_state(relvit, run, scenes, tmp_p
     assert_same_checkpoint(tmp_path, run)
 
 
+@pytest.mark.slow
 def test_the_recipe_does_what_train_does(run, scenes, tmp_path):
     assert "test: mAP (sklearn)" in python(
         "recipes/photos.py", scenes, "--out", tmp_path, *PHOTO_FLAGS

@@ -6,7 +6,7 @@ import pytest
 
 import relvit_keras as rk
 from relvit_keras.layers import ConceptFeatureDictionary
-from tests.helpers import assert_all_close, compiled, to_numpy, values
+from tests.helpers import assert_all_close, compiled, quick_compiler, to_numpy, values
 
 
 def features_of(tags):
@@ -32,7 +32,8 @@ def as_step(dictionary, jit):
 
     def step(*batch):
         state = [keras.ops.copy(variable.value) for variable in dictionary.variables]
-        retrieved, state = pure(state, *map(keras.ops.convert_to_tensor, batch))
+        with quick_compiler():
+            retrieved, state = pure(state, *map(keras.ops.convert_to_tensor, batch))
         for variable, value in zip(dictionary.variables, state, strict=True):
             variable.assign(value)
         return retrieved

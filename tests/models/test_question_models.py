@@ -36,7 +36,11 @@ def batch(model, **visual):
 
 @pytest.mark.parametrize(
     ("kind", "features"),
-    [(LRCapsule, (14, 14, 1024)), (MCAN, (36, 2048)), (RoutedMCAN, (36, 2048))],
+    [
+        pytest.param(LRCapsule, (14, 14, 1024), marks=pytest.mark.slow_on("jax")),
+        pytest.param(MCAN, (36, 2048), marks=pytest.mark.slow_on("tensorflow", "jax")),
+        pytest.param(RoutedMCAN, (36, 2048), marks=pytest.mark.slow_on("tensorflow", "jax")),
+    ],
     ids=["LRCapsule", "MCAN", "RoutedMCAN"],
 )
 def test_trains_and_saves_at_the_papers_size(kind, features, tmp_path):
@@ -75,6 +79,7 @@ def test_a_gpu_would_not_switch_xla_off(kind, monkeypatch):
 
 
 @every_model
+@pytest.mark.slow_on("jax")
 def test_padding_and_other_questions_change_no_prediction(kind):
     short, long = tiny(kind), tiny(kind, max_words=9)
     expected = to_numpy(short(batch(short)))

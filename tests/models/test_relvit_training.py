@@ -61,7 +61,11 @@ print(json.dumps([model.jit_compile, [value.tolist() for value in state]]))
 """
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["plain", "compiled"])
+@pytest.fixture(
+    scope="module",
+    params=[False, pytest.param(True, marks=pytest.mark.slow_on("torch"))],
+    ids=["plain", "compiled"],
+)
 def trained(request):
     """One step in, with batch norm, and with a queue that leaves nothing to chance."""
     keras.utils.set_random_seed(0)

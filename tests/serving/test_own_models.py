@@ -24,6 +24,7 @@ def scores_of(results):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_a_subclassed_model_inside_relvit_with_another_input(server, photos):
     class Tilted(keras.Model):
         """Defined where no other process could import it from."""

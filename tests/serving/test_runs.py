@@ -1,7 +1,6 @@
 """`calibrate`, `export` and `verify`."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -17,7 +16,8 @@ QUESTIONS = ["Is there a RED circle?", "how many squares", "", "What's left of t
 QUESTIONS += ["Is it red? Or blue?", "what colour is the square " * 4, "square"]
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(were cut|knows no word)"),
-    *[pytest.mark.every_backend] * bool(os.environ.get("RELVIT_TEST_EXPORTS")),
+    pytest.mark.every_backend,
+    pytest.mark.slow_on("jax", "torch"),
 ]
 
 
@@ -98,7 +98,11 @@ def test_a_routed_mcan_from_inside_rubi_and_relvit(relvit, question_run, server,
 
 
 @pytest.mark.parametrize(
-    ("model", "inputs"), [("mcan", ["question"]), ("lr-capsule", ["layout", "words"])]
+    ("model", "inputs"),
+    [
+        ("mcan", ["question"]),
+        pytest.param("lr-capsule", ["layout", "words"], marks=pytest.mark.slow),
+    ],
 )
 def test_the_other_question_models(model, inputs, plain_table, server, photos, tmp_path):
     flags = *QUESTION_FLAGS, "--model", model, "--aux", "none"
