@@ -23,6 +23,7 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name in EVERY_BACKEND:
             item.add_marker(pytest.mark.every_backend)
         if any(os.environ["KERAS_BACKEND"] in mark.args for mark in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.every_backend)
             item.add_marker(pytest.mark.slow)
 
 

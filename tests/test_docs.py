@@ -21,7 +21,7 @@ from tests.helpers import ROOT
         rk.models.InteractionClassifier,
         rk.models.LRCapsule,
         rk.models.MCAN,
-        rk.models.RelViT,
+        pytest.param(rk.models.RelViT, marks=pytest.mark.slow),
     ],
 )
 def test_docstring_example(documented):

@@ -129,6 +129,7 @@ def test_any_saved_extractor_gets_the_pixels_as_they_are(tmp_path):
 
 
 @pytest.mark.parametrize("size", [32, 50])
+@pytest.mark.slow_on("jax")
 def test_tiny_has_the_shape_that_check_reports(size):
     tokens = from_preset("tiny", size)(random_images(size))
     assert token_shape("tiny", size) == tuple(tokens.shape[1:])

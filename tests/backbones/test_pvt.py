@@ -71,7 +71,18 @@ def test_refuses_a_name_unmatched_in_either_direction(tmp_path):
 
 # The paper's Table 2, whose counts include a 1,000-class head.
 @pytest.mark.skipif(BACKEND != "torch", reason="counts are the same everywhere, and quickest here")
-@pytest.mark.parametrize(("size", "millions"), list(enumerate([3.7, 14.0, 25.4, 45.2, 62.6, 82.0])))
+@pytest.mark.parametrize(
+    ("size", "millions"),
+    [
+        (0, 3.7),
+        (1, 14.0),
+        (2, 25.4),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(3, 45.2), (4, 62.6), (5, 82.0)]
+        ),
+    ],
+)
 def test_has_the_published_sizes(size, millions):
     sizes = sources.PVT_SIZES[f"pvt_v2_b{size}"]
     count = PVTv2(**sizes).count_params()

@@ -88,7 +88,6 @@ def test_predict_takes_paths_tables_and_pixels(relvit, run, scenes, tmp_path):
     assert "give either images or --table" in relvit("predict", run, status=1)
 
 
-@pytest.mark.every_backend
 @pytest.mark.slow_on("jax", "torch")
 def test_the_other_backends_predict_the_same(relvit, run, scenes):
     arguments = run, "--table", scenes, "--top", 12, "--json"

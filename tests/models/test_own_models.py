@@ -56,7 +56,7 @@ def test_says_when_it_cannot_find_the_backbone():
         RelViT(functional("dict"), CLASSES, "encoder")(random_batch()[0])
 
 
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.slow_on("tensorflow", "jax")
 def test_a_keras_cv_backbone_trains():
     import keras_cv
 

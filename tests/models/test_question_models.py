@@ -100,6 +100,7 @@ def test_padding_and_other_questions_change_no_prediction(kind):
 
 
 @pytest.mark.parametrize("kind", [MCAN, RoutedMCAN], ids=lambda kind: kind.__name__)
+@pytest.mark.slow_on("jax")
 def test_regions_of_zeros_are_padding(kind):
     model, regions = tiny(kind), np.random.default_rng(0).random((4, 3, 6), "float32")
     padded = np.pad(regions, [(0, 0), (0, 2), (0, 0)])
@@ -110,8 +111,10 @@ def test_regions_of_zeros_are_padding(kind):
 @pytest.mark.parametrize(
     ("kind", "dtype", "rubi"),
     [
-        (LRCapsule, "mixed_float16", False),
-        (MCAN, "float32", True),
+        pytest.param(
+            LRCapsule, "mixed_float16", False, marks=pytest.mark.slow_on("tensorflow", "jax")
+        ),
+        pytest.param(MCAN, "float32", True, marks=pytest.mark.slow_on("tensorflow")),
         (RoutedMCAN, "mixed_bfloat16", True),
     ],
     ids=["LRCapsule", "MCAN", "RoutedMCAN"],

@@ -16,7 +16,6 @@ QUESTIONS = ["Is there a RED circle?", "how many squares", "", "What's left of t
 QUESTIONS += ["Is it red? Or blue?", "what colour is the square " * 4, "square"]
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(were cut|knows no word)"),
-    pytest.mark.every_backend,
     pytest.mark.slow_on("jax", "torch"),
 ]
 
