@@ -1,6 +1,7 @@
 """The entry point."""
 
 import json
+import logging
 import os
 import sys
 import warnings
@@ -41,5 +42,6 @@ def _choose_backend(flag: str | None) -> None:
     if find_spec(name) is None:
         raise InputError(f"the {name} backend is not installed: pip install {name}")
     os.environ["KERAS_BACKEND"] = name
-    # TensorFlow's start-up notes would bury the command's own.
+    # TensorFlow's notes on start-up, retracing and its session API would bury the command's own.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
