@@ -28,7 +28,8 @@ def systematic_split(
 
     Args:
         table: If it has no `test` rows, a fifth of its training images become those.
-        share: Of the pairs, or at most of the questions, to hold out.
+        share: Of the pairs or questions to hold out. Questions go a whole length at a time: as
+            many lengths as fit, and at least one.
         pairs: Hold out just these.
         seed: Picks the pairs, and any test rows.
     """
@@ -78,7 +79,7 @@ def _without_pairs(
         raise InputError(f"{table.source}: no pair can leave and keep its verb and its object")
     if gone := lost(held):
         raise InputError(f"{table.source}: training would lose {some_of(gone)} altogether")
-    held = held.union(*training) - kept(held)
+    held = set(table.labels) - kept(held)
     return tuple(
         row for row in rows if row.split not in (TRAIN, VAL) or held.isdisjoint(row.labels)
     )

@@ -39,6 +39,13 @@ def test_unseen_pairs_leave_training_and_their_parts_stay(several, seed):
     assert table.rows("train") == [r for r in whole.rows("train") if unseen.isdisjoint(r.labels)]
 
 
+def test_a_pair_that_training_never_had_leaves_validation_too():
+    rows = [((pair,), (), split) for pair in PAIRS for split in ("train", "val", "test")]
+    rows.remove((("c:y",), (), "train"))
+    table = systematic_split(table_of(*rows), pairs=["a:x"])
+    assert labels_in(table, "val") == set(PAIRS) - {"a:x", "c:y"}
+
+
 def test_a_table_with_no_test_rows_gets_some():
     table = systematic_split(table_of(*(((p,), (), "train") for p in PAIRS * 10)), pairs=["a:x"])
     assert (len(table.rows("train")), len(table.rows("test"))) == (64, 18)
