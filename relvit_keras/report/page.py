@@ -77,8 +77,14 @@ def write_report(run: Run) -> Path:
 def _scores(run: Run) -> dict[str, Any]:
     results = final_scores(run)
     by_class = {split: scores.get("per_class", {}) for split, scores in results.items()}
+    class_lists = {  # HICO's rare and unseen classes.
+        f"{split}: {key.removeprefix('map_').replace('_', ' ')}": score
+        for split, scores in results.items()
+        for key, score in scores.items()
+        if key.startswith("map_")
+    }
     return {
-        "splits": headlines(results),
+        "splits": headlines(results) | class_lists,
         "blind": headlines(results, "question_only" if run._answers_questions else "chance"),
         "by_class": by_class,
         "labels": sorted(set().union(*by_class.values())),

@@ -62,5 +62,5 @@ def plot_comparison(result: Mapping[str, Any]) -> Figure:
             panel.plot(found["difference"], place, "o", color=colour)
         panel.set(title=plain(split, 20), ylim=(len(names) - 0.4, -0.6))
         panel.set_yticks(range(len(names)), names)
-    figure.supxlabel(f"Points above {baseline}, with 95% intervals. Grey is within noise.", size=10)
+    figure.supxlabel(f"Points above {baseline}. Bars are 95% intervals; grey ones hold 0.", size=10)
     return figure

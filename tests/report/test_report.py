@@ -90,6 +90,14 @@ def test_a_page_says_what_it_lacks(relvit, odd_run, tmp_path):
     assert "Not shown: dictionary" in page and "No such file" in page and "<h2>Training" in page
 
 
+def test_a_benchmarks_class_lists_are_shown(relvit, odd_run, open_page, tmp_path):
+    run = shutil.copytree(odd_run, tmp_path / "run")
+    scores = {"test": {"map": 31.0, "map_rare": None, "map_unseen_easy": 11.25}}
+    (run / "metrics.json").write_text(json.dumps(scores))
+    relvit("report", run)
+    assert "test: unseen easy\t11.25" in open_page(run / "report.html").inner_text("body")
+
+
 def test_the_plots_show_the_runs_own_figures(odd_run):
     run = rk.load_run(odd_run)
     (history,) = json.loads((odd_run / "history.json").read_text())
