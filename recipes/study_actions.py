@@ -31,9 +31,13 @@ for label in whole.labels:
 table = replace(whole, records=tuple(rows))
 
 common = rk.training.Settings(
-    backbone="hf://facebook/dinov2-small", image_size=84, trainable_blocks=2, epochs=4
+    backbone="hf://facebook/dinov2-small",
+    image_size=84,
+    trainable_blocks=2,
+    epochs=4,
+    learning_rate=3e-3,  # It gave each variant its best validation mAP: --tune --seeds 1.
+    aux_weight=0.01,  # At the paper's 0.1, the auxiliary losses keep so short a run from its task.
 )
-# Each at the default learning rate. --tune --seeds 1 sets it against another.
 variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit", "relvit+esvit")}
 
 if flags.tune:
