@@ -52,7 +52,8 @@ def table_warnings(table: Table) -> list[str]:
     warnings = []
     in_training = count_labels(table).get(TRAIN, {})
     if unseen := [label for label, count in in_training.items() if not count]:
-        learner = "no model" if table.has_questions else "only the factored head"
+        factored = "only the factored head, the default for verb:object labels,"
+        learner = "no model" if table.has_questions else factored
         warnings.append(f"no training row has {some_of(unseen)}; {learner} can learn such a label")
     spellings = defaultdict(list)
     for label in table.labels:
