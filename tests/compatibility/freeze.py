@@ -5,19 +5,24 @@ python -m tests.compatibility.freeze tests/compatibility/stored/NAME
 
 import json
 import os
+import shutil
 import signal
 import sys
+from contextlib import chdir, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import keras
 import numpy as np
+from safetensors.numpy import load_file
 
 import relvit_keras as rk
 from relvit_keras.backbones.pvt import PVTv2
 from relvit_keras.cli.main import main
 from relvit_keras.data.scenes import draw_scenes
 from relvit_keras.training import RunRecorder
+from tests.compatibility import programs
 
 TRAIN = ["train", "run/scenes/table.csv", "--out", "run", "--resume", "--backbone", "small.keras"]
 TRAIN += ["--image-size", "32", "--epochs", "2", "--batch-size", "4"]
@@ -44,9 +49,42 @@ def _small_backbone():
     return rk.backbones.Backbone(PVTv2([4], [1], [1], [2], [1]), [0.5] * 3, [0.2] * 3, 0, 32)
 
 
-def _stop_in_the_second_epoch(recorder, batch, logs=None):
-    if batch == 1 and Path("run/history.json").exists():
-        signal.raise_signal(signal.SIGINT)
+def _stopped_in_the_second_epoch(name, last_batch):
+    def stop(recorder, batch, logs=None):
+        if batch == last_batch and Path(name, "history.json").exists():
+            signal.raise_signal(signal.SIGINT)
+
+    return patch.object(RunRecorder, "on_train_batch_begin", stop)
+
+
+def _make_portable(name):
+    manifest = Path(name, "run.json")
+    manifest.write_text(manifest.read_text().replace(os.getcwd() + os.sep, ""))
+    Path(name, ".lock").unlink(missing_ok=True)
+
+
+def resumed(name):
+    """Finish the run. Returns what its last epoch logged, and where its weights ended."""
+    programs.PROGRAMS[name]()
+    logs = json.loads(Path(name, "history.json").read_text())[-1]
+    state = load_file(Path(name, "checkpoint.safetensors"))
+    weights = [array for key, array in state.items() if key.startswith("model")]
+    length = sum(float(np.square(array).sum()) for array in weights if array.dtype.kind == "f")
+    steps = int(state["optimizer/0"])
+    return {"steps": steps, "loss": logs["loss"], "val_loss": logs["val_loss"], "length": length}
+
+
+def freeze_programs():
+    programs.prepare()
+    expected = {}
+    for name, program in programs.PROGRAMS.items():
+        with _stopped_in_the_second_epoch(name, 0), suppress(KeyboardInterrupt):
+            program()
+        _make_portable(name)
+        expected[name] = {"predictions": programs.predictions(name)}
+        with TemporaryDirectory() as copy, chdir(shutil.copytree(".", Path(copy, "stored"))):
+            expected[name]["resumed"] = resumed(name)
+    Path("programs.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
 def _save_question_models():
@@ -66,16 +104,15 @@ def freeze(folder):
     _save_question_models()
     _small_backbone().save("small.keras")
     draw_scenes(Path("run/scenes"), {"train": 12, "val": 4}, size=16)
-    with patch.object(RunRecorder, "on_train_batch_begin", _stop_in_the_second_epoch):
+    with _stopped_in_the_second_epoch("run", 1):
         assert main(TRAIN) == 130
     rk.load_run("run").calibrate()
-    manifest = Path("run/run.json")
-    manifest.write_text(manifest.read_text().replace(os.getcwd() + os.sep, ""))
-    Path("run/.lock").unlink(missing_ok=True)
+    _make_portable("run")
 
     files = ["lr_capsule.keras", "lr_mcan.keras", "run/model.keras"]
     expected = {"run": predictions("run"), "files": {name: outputs(name) for name in files}}
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    freeze_programs()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from argparse import ArgumentParser
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,6 +20,9 @@ from relvit_keras.cli.arguments import parse_arguments
 
 LIST = Path(__file__).with_name("interface.txt")
 RECIPES = Path(__file__).parents[2] / "recipes"
+STORED_RUN = Path(__file__).with_name("stored") / "0.1.0" / "run"
+MCAN_SIZES = {"embedding_dim": 5, "width": 32, "num_blocks": 4, "heads": 2, "dropout": 0.5}
+MCAN_SIZES |= {"feed_forward_units": 6, "pooled_units": 7}
 # Keras calls these, and sets their parameters.
 PROTOCOL = ("build", "compute_", "from_config", "get_", "on_", "save_own_")
 
@@ -28,7 +32,7 @@ def promised():
 
 
 def offered():
-    lines = set(_names("rk", rk))
+    lines = {*_names("rk", rk), *_attributes(), *_sizes()}
     for command in _parser_of(lambda: parse_arguments([]))._actions[-1].choices.items():
         lines.update(_flags(f"relvit {command[0]}", command[1]))
     for recipe in RECIPES.glob("[a-z]*.py"):
@@ -36,6 +40,40 @@ def offered():
             parser = _parser_of(lambda: runpy.run_path(str(recipe), run_name="__main__"))  # noqa: B023
         lines.update(_flags(f"recipes/{recipe.name}", parser))
     return {line for line in lines if not re.search(r"[.( ]_", line)}
+
+
+def _attributes():
+    """Those that only an instance has, each listed if the instance does have it."""
+    words = ["is"], ["no", "yes"]
+    backbone = rk.backbones.from_preset("tiny_cnn", 8)
+    kinds = rk.models.MCAN, rk.models.RoutedMCAN, rk.models.LRCapsule
+    answerers = [kind.from_preset("small", None, *words) for kind in kinds]
+    classifier = rk.models.InteractionClassifier(backbone, ["cat"])
+    table = rk.data.load_table(STORED_RUN / "scenes/table.csv")
+    recorder = rk.training.RunRecorder(STORED_RUN / "absent", table, rk.training.Settings())
+    documented = [
+        *(("models", model, "backbone encoder labels") for model in answerers),
+        ("models", classifier, "backbone head labels pooling"),
+        ("models", rk.models.RelViT(classifier, 1), "task_model"),
+        ("models", rk.models.RUBi(answerers[0]), "task_model"),
+        ("training", rk.load_run(STORED_RUN), "labels settings"),
+        ("training", recorder, "epochs epochs.start"),
+    ]
+    for package, instance, names in documented:
+        for name in names.split():
+            with suppress(AttributeError):
+                attrgetter(name)(instance)
+                yield f"rk.{package}.{type(instance).__name__}.{name}"
+
+
+def _sizes():
+    """The MCANs take these through `**kwargs`, so no signature shows them."""
+    for kind in (rk.models.MCAN, rk.models.RoutedMCAN):
+        defaults = kind(None, ["is"], ["yes"]).get_config()
+        changed = kind(None, ["is"], ["yes"], **MCAN_SIZES).get_config()
+        for name, value in MCAN_SIZES.items():
+            if changed.get(name) == value:
+                yield f"rk.models.{kind.__name__}({name}={defaults[name]})"
 
 
 def _names(path, value):

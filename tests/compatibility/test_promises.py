@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from tests.compatibility import freeze, interface
+from tests.compatibility import freeze, interface, programs
+from tests.helpers import BACKEND
 
 STORED = sorted(Path(__file__).with_name("stored").iterdir())
 each_version = pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
@@ -47,3 +48,16 @@ def test_a_stored_run_resumes(stored, relvit, tmp_path, monkeypatch):
         load_file(run / "run/checkpoint.safetensors")["optimizer/0"] for run in (stored, Path())
     ]
     assert steps == [5, 6]
+
+
+@each_version
+@pytest.mark.every_backend
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_a_programs_run_predicts_and_resumes_as_it_did(stored, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    expected = read("programs.json")[name]
+    assert programs.predictions(name) == pytest.approx(expected["predictions"], abs=1e-5)
+    found = freeze.resumed(name)
+    assert found["steps"] == expected["resumed"]["steps"]
+    if BACKEND == "tensorflow" or name == "routed":  # The others draw at random, each its own way.
+        assert found == pytest.approx(expected["resumed"], rel=1e-4)
