@@ -14,7 +14,7 @@ setup: .venv/installed .venv/english
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[jax,torch,dev]'
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -c 'import relvit_keras.training.train'
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -c 'import relvit_keras.training.experiment'
 	touch $@
 
 # spaCy's English model is not on PyPI. conda-forge has it, and so has spaCy's own site.

@@ -9,6 +9,7 @@ import numpy as np
 from _reference import CLASSES, DROP_PATH, EPSILON, LEARNING_RATE, QUEUE_SIZE, SIZE, Job
 
 import relvit_keras as rk
+from relvit_keras.backend.internals import all_layers
 
 
 class _Clock(keras.callbacks.Callback):
@@ -57,7 +58,7 @@ def reference(job: Job, jit: bool | str) -> Fitting:
         torch.set_float32_matmul_precision("high")  # As the baseline has it.
     dtype = "mixed_bfloat16" if job.bfloat16 else "float32"
     backbone = rk.backbones.from_preset(job.folder, SIZE, dtype=dtype)
-    for layer in backbone._flatten_layers():
+    for layer in all_layers(backbone):
         if isinstance(layer, keras.layers.Dropout) and layer.rate:
             layer.rate = DROP_PATH
     classifier = rk.models.InteractionClassifier(backbone, [f"class{n}" for n in range(CLASSES)])

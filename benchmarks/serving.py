@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import relvit_keras as rk
-from relvit_keras.data.records import Record
+from relvit_keras.data.tables.records import Record
 
 parser = argparse.ArgumentParser(description="Time a served model through the client.")
 parser.add_argument("url", help="http://HOST:8501 or grpc://HOST:8500")

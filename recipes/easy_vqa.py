@@ -9,6 +9,7 @@
 import argparse
 import csv
 import json
+import logging
 from importlib import metadata
 from pathlib import Path
 
@@ -19,9 +20,10 @@ import relvit_keras as rk
 parser = argparse.ArgumentParser(description="Train the small LR-Capsule on easy-VQA.")
 parser.add_argument("--out", type=Path, default="runs/easy-vqa", help="the run folder")
 parser.add_argument("--resume", action="store_true")
-parser.add_argument("--epochs", type=int, default=13)
-parser.add_argument("--seed", type=int, default=0)
+rk.recipes.add_settings(parser, "epochs", "seed", epochs=13)
 arguments = parser.parse_args()
+logging.basicConfig(format="%(message)s")
+logging.getLogger("relvit_keras").setLevel(logging.INFO)  # A line for each epoch.
 SIZE, BATCH_SIZE, LEARNING_RATE, MAX_WORDS = 64, 64, 2e-3, 10
 
 # `import easy_vqa` would find this script, so its files are read directly.
@@ -48,44 +50,23 @@ settings = rk.training.Settings(
     jit="on",
     seed=arguments.seed,
 )
-recorder = rk.training.RunRecorder(arguments.out, table, settings, arguments.resume)
-keras.utils.set_random_seed(arguments.seed)
 
-if recorder.epochs:  # None are left of a finished run.
-    backbone = rk.backbones.from_preset(settings.backbone, SIZE)
-    vocabulary = rk.language.build_vocabulary(table.questions("train"))
-    model = rk.models.LRCapsule.from_preset(
-        "small", backbone, vocabulary, table.labels, max_words=MAX_WORDS
-    )
-    val = rk.data.batches(table, "val", SIZE, BATCH_SIZE, encoder=model.encoder)
-    train = rk.data.batches(
-        table,
-        "train",
-        SIZE,
-        BATCH_SIZE,
-        encoder=model.encoder,
-        views=False,
-        seed=arguments.seed,
-        epochs=recorder.epochs,
-    )
-    steps = len(train) // len(recorder.epochs)
-    schedule = keras.optimizers.schedules.CosineDecay(LEARNING_RATE, steps * arguments.epochs)
-    model.compile(
-        keras.optimizers.Adam(schedule),
-        loss=rk.losses.AnswerLoss(),
-        metrics=[rk.metrics.AnswerAccuracy()],
-        jit_compile=keras.backend.backend() != "torch",
-    )
-    model.fit(
-        train,
-        validation_data=val,
-        initial_epoch=recorder.epochs.start,
-        epochs=arguments.epochs,
-        steps_per_epoch=steps,
-        shuffle=False,
-        callbacks=[recorder],
-        verbose=0,
-    )
+with rk.training.Experiment(arguments.out, table, settings, arguments.resume) as experiment:
+    if not experiment.finished:
+        backbone = rk.backbones.from_preset(settings.backbone, SIZE)
+        vocabulary = rk.language.build_vocabulary(table.questions("train"))
+        model = rk.models.LRCapsule.from_preset(
+            "small", backbone, vocabulary, table.labels, max_words=MAX_WORDS
+        )
+        steps = experiment.steps_per_epoch * arguments.epochs
+        model.compile(
+            keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(LEARNING_RATE, steps)),
+            loss=rk.losses.AnswerLoss(),
+            metrics=[rk.metrics.AnswerAccuracy()],
+            jit_compile=keras.backend.backend() != "torch",
+        )
+        train, val = experiment.batches(model)
+        model.fit(train, validation_data=val, **experiment.fit_arguments())
 
 for split, scores in rk.load_run(arguments.out).record_metrics().items():
     print(

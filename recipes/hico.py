@@ -6,9 +6,7 @@ The paper reports 40.12 mAP for that command. It needs a GPU, and has not been r
 `docs/reproducing.md` has a command for each row of the tables.
 """
 
-import _steps as steps
 import keras
-from _flags import Flags
 
 import relvit_keras as rk
 
@@ -17,47 +15,37 @@ DECAY = {0: 1, 15: 0.1, 25: 0.01}
 # Their alpha is 0.2, on losses that are each halved: the paper's 0.1.
 AUTHORS = {"global_temperature": 0.04, "symmetric": True, "head": "factored"}
 
-parser = Flags("hico", __doc__, **PAPER, sampling="most_recent", image_size=384, val_share=0.0)
+parser = rk.recipes.Flags("hico", __doc__, **PAPER, head="flat", image_size=384, val_share=0.0)
 SPLITS = ("original", "systematic-easy", "systematic-hard")
 parser.option("--split", "the last two hide 120 classes from training", SPLITS, "original")
 parser.option("--concepts", "the dictionary's keys", ("class", "verb", "object"), "class")
-parser.option("--head", "600 outputs, or verbs and objects", ("flat", "factored"), "flat")
+rk.recipes.add_settings(parser, "head")
 parser.add_relvit()
 flags = parser.read(AUTHORS)
+recipe = rk.recipes.Recipe(flags)
 
 table = rk.data.load_hico(
     flags.data, flags.split, flags.concepts, val_share=flags.val_share, seed=flags.seed
 )
-table = steps.checked(table, flags)
-recorder = steps.start(table, flags, pooling="max", framing="pad")
+table = recipe.checked(table)
 
-if recorder.epochs:  # None are left of a finished run.
-    train, val, per_epoch = steps.streams(table, flags, recorder.epochs, framing="pad", jitter=True)
-    classifier = rk.models.InteractionClassifier(
-        steps.backbone(flags), table.labels, flags.head, pooling="max"
-    )
-    model = rk.models.RelViT(classifier, len(table.concepts), **steps.relvit_options(flags))
-    model.compile(
-        keras.optimizers.AdamW(
-            steps.stepped(flags.learning_rate, per_epoch, DECAY),
-            weight_decay=0,
-            epsilon=flags.epsilon,
-            gradient_accumulation_steps=steps.accumulation(flags),
-        ),
-        loss=rk.losses.InteractionLoss(),
+with recipe.experiment(table, pooling="max", framing="pad") as experiment:
+    if not experiment.finished:
+        classifier = rk.models.InteractionClassifier(
+            recipe.backbone(), table.labels, flags.head, pooling="max"
+        )
+        model = rk.models.RelViT(classifier, len(table.concepts), **recipe.relvit_arguments())
         # Only to choose an epoch by: its bins would slow every step.
-        metrics=[] if val is None else [rk.metrics.MeanAveragePrecision(len(table.labels))],
-        **steps.compiler(flags),
-    )
-    model.fit(
-        train,
-        validation_data=val,
-        initial_epoch=recorder.epochs.start,
-        epochs=flags.epochs,
-        steps_per_epoch=per_epoch,
-        shuffle=False,  # The stream shuffles itself.
-        callbacks=[recorder],
-        verbose=0,
-    )
+        metrics = [rk.metrics.MeanAveragePrecision(len(table.labels))] if flags.val_share else []
+        model.compile(
+            keras.optimizers.AdamW(
+                weight_decay=0, epsilon=flags.epsilon, **recipe.optimizer_arguments(DECAY)
+            ),
+            loss=rk.losses.InteractionLoss(),
+            metrics=metrics,
+            **recipe.compile_arguments(),
+        )
+        train, val = experiment.batches(model, jitter=True)
+        model.fit(train, validation_data=val, **experiment.fit_arguments())
 
-steps.finish(table, flags)
+recipe.finish(table)

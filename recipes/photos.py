@@ -6,8 +6,7 @@
 """
 
 import argparse
-
-import keras
+import logging
 
 import relvit_keras as rk
 
@@ -15,70 +14,35 @@ parser = argparse.ArgumentParser(description="Train RelViT on a table of labelle
 parser.add_argument("table")
 parser.add_argument("--out", required=True, help="the run folder")
 parser.add_argument("--resume", action="store_true")
-for flag in ("--backbone", "--aux", "--jit"):
-    parser.add_argument(flag, default=argparse.SUPPRESS)
-for flag in ("--image-size", "--trainable-blocks", "--epochs", "--batch-size", "--seed"):
-    parser.add_argument(flag, type=int, default=argparse.SUPPRESS)
+rk.recipes.add_settings(parser, "backbone", "image_size", "trainable_blocks", "aux")
+rk.recipes.add_settings(parser, "epochs", "batch_size", "jit", "seed")
 flags = vars(parser.parse_args())
 path, out, resume = (flags.pop(name) for name in ("table", "out", "resume"))
+logging.basicConfig(format="%(message)s")
+logging.getLogger("relvit_keras").setLevel(logging.INFO)  # A line for each epoch.
 
-settings = rk.training.Settings(**flags)
-table = rk.data.load_table(path, seed=settings.seed)
-table = rk.data.require_trainable(table)
-settings = settings.for_table(table)
-assert settings.aux and settings.epochs and settings.batch_size
-assert settings.learning_rate and settings.backbone_learning_rate
-recorder = rk.training.RunRecorder(out, table, settings, resume)
-keras.utils.set_random_seed(settings.seed)
+given = rk.training.Settings(**flags)
+table = rk.data.require_trainable(rk.data.load_table(path, seed=given.seed))
 
-if recorder.epochs:  # None are left of a finished run.
-    sizes = settings.image_size, settings.batch_size
-    val = rk.data.batches(table, "val", *sizes, framing=settings.framing)
-    train = rk.data.batches(
-        table,
-        "train",
-        *sizes,
-        views=settings.aux != "none",
-        framing=settings.framing,
-        skip=settings.skip_augmentations,
-        balance=settings.balance,
-        seed=settings.seed,
-        epochs=recorder.epochs,
-    )
-    steps = len(train) // len(recorder.epochs)
-
-    backbone = rk.backbones.from_preset(
-        settings.backbone, settings.image_size, settings.trainable_blocks, dtype=settings.dtype
-    )
-    classifier = rk.models.InteractionClassifier(
-        backbone, table.labels, settings.head, settings.pooling
-    )
-    model = rk.models.RelViT(
-        classifier,
-        len(table.concepts),
-        mode=settings.aux,
-        alpha=settings.aux_weight,
-        momentum=settings.teacher_momentum,
-        teacher_temperature=settings.teacher_temperature,
-    )
-    model.compile(
-        rk.training.fine_tuning_optimizer(
-            settings.learning_rate, settings.backbone_learning_rate, steps * settings.epochs
-        ),
-        loss=rk.losses.InteractionLoss(settings.pos_weight),
-        metrics=[rk.metrics.MeanAveragePrecision(len(table.labels))],
-        jit_compile={"on": True, "off": False, "auto": "auto"}[settings.jit],
-    )
-    model.fit(
-        train,
-        validation_data=val,
-        initial_epoch=recorder.epochs.start,
-        epochs=settings.epochs,
-        steps_per_epoch=steps,
-        shuffle=False,
-        callbacks=[recorder],
-        verbose=0,
-    )
+with rk.training.Experiment(out, table, given, resume) as experiment:
+    if not experiment.finished:
+        settings = experiment.settings  # With the defaults filled in.
+        backbone = rk.backbones.from_preset(
+            settings.backbone, settings.image_size, settings.trainable_blocks
+        )
+        classifier = rk.models.InteractionClassifier(backbone, table.labels)
+        model = rk.models.RelViT(classifier, len(table.concepts), mode=settings.aux)
+        steps = experiment.steps_per_epoch * settings.epochs
+        model.compile(
+            rk.training.fine_tuning_optimizer(
+                settings.learning_rate, settings.backbone_learning_rate, steps
+            ),
+            loss=rk.losses.InteractionLoss(),
+            metrics=[rk.metrics.MeanAveragePrecision(len(table.labels))],
+            jit_compile={"on": True, "off": False, "auto": "auto"}[settings.jit],
+        )
+        train, val = experiment.batches(model)
+        model.fit(train, validation_data=val, **experiment.fit_arguments())
 
 for split, scores in rk.load_run(out).record_metrics().items():
     print(f"{split}: mAP ({scores['protocol']}) {scores['map']}")

@@ -7,11 +7,10 @@ The photos are of Stanford 40 Actions. `docs/results.md` describes their table.
 
 from dataclasses import replace
 
-from _study import compare, read_flags, tune
-
 import relvit_keras as rk
 
-flags = read_flags("actions", seeds=3, table="one label a photo, with train and test rows")
+study = rk.recipes.Study("actions", seeds=3, table="one label a photo, with train and test rows")
+flags = study.flags
 whole = rk.data.load_table(flags.table, val_share=0)
 if any(len(row.labels) != 1 or row.group for row in whole.records):
     raise rk.InputError(f"{flags.table}: this study takes one label a photo, and no groups")
@@ -41,6 +40,6 @@ common = rk.training.Settings(
 variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit", "relvit+esvit")}
 
 if flags.tune:
-    tune(table, variants, [3e-3, 1e-2], flags)
+    study.tune(table, variants, [3e-3, 1e-2])
 else:
-    compare(table, variants, flags)
+    study.compare(table, variants)

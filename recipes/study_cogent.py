@@ -7,16 +7,14 @@ The scenes and questions are generated. `docs/results.md` has the result and its
 
 from dataclasses import replace
 
-from _study import compare, drawn, read_flags, tune
-
 import relvit_keras as rk
 
-flags = read_flags("cogent", seeds=5)
+study = rk.recipes.Study("cogent", seeds=5)
+flags = study.flags
 
 counts = {"train": 5000, "val": 400} | ({} if flags.tune else {"test": 600, "test_b": 600})
 # Questions about attributes only: counts and relations take several times as long to learn.
-table = drawn(
-    flags.out,
+table = study.drawn(
     lambda folder: rk.data.draw_question_scenes(folder, counts, 32, question_types=["attribute"]),
 )
 
@@ -40,6 +38,6 @@ guided = replace(
 )
 
 if flags.tune:
-    tune(table, routings, [4e-3, 7e-3], flags)
+    study.tune(table, routings, [4e-3, 7e-3])
 else:
-    compare(table, routings | {"parser+relvit": guided}, flags)
+    study.compare(table, routings | {"parser+relvit": guided})

@@ -7,11 +7,10 @@ The scenes are generated. `docs/results.md` has the result and its time.
 
 from dataclasses import replace
 
-from _study import compare, drawn, read_flags, tune
-
 import relvit_keras as rk
 
-flags = read_flags("relations", seeds=5)
+study = rk.recipes.Study("relations", seeds=5)
+flags = study.flags
 
 # Tuning has scenes of its own, and holds out other pairs, so it learns nothing of the test.
 if flags.tune:
@@ -19,7 +18,7 @@ if flags.tune:
 else:
     seed, unseen = 0, ["above:cone", "below:ball", "beside:box", "on:ball"]
 counts = {"train": 960, "val": 240, "test": 960}
-scenes = drawn(flags.out, lambda folder: rk.data.draw_scenes(folder, counts, seed=seed))
+scenes = study.drawn(lambda folder: rk.data.draw_scenes(folder, counts, seed=seed))
 table = rk.data.systematic_split(scenes, pairs=unseen)
 
 common = rk.training.Settings(
@@ -38,6 +37,6 @@ variants = {  # Each at the rate that gave it the best mAP over all pairs, under
 }
 
 if flags.tune:
-    tune(table, variants, [3e-3, 1e-2, 3e-2], flags)
+    study.tune(table, variants, [3e-3, 1e-2, 3e-2])
 else:
-    compare(table, variants, flags)
+    study.compare(table, variants)

@@ -1,22 +1,23 @@
 """Lazy exports, so that importing a package leaves the choice of backend open."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from functools import cache
 from typing import Any
 
 _PIP_NAMES = {
     "PIL": "pillow",
     "grpc": "tensorflow-serving-api",
     "keras_hub": "'keras-hub<0.33'",
+    "lazy_loader": "lazy-loader",
     "sklearn": "scikit-learn",
     "tensorflow_serving": "tensorflow-serving-api",
 } | {
     name: name
     for name in (
         "filelock", "huggingface_hub", "jax", "jinja2", "joblib", "loky", "matplotlib", "msgspec",
-        "platformdirs", "requests", "safetensors", "scipy", "spacy", "tabulate", "tensorflow",
-        "torch", "tqdm",
+        "platformdirs", "requests", "safetensors", "scipy", "spacy", "tabulate", "tensorboard",
+        "tensorflow", "torch", "tqdm",
     )
 }  # fmt: skip
 
@@ -33,17 +34,26 @@ def naming_missing_packages() -> Iterator[None]:
         raise ModuleNotFoundError(message, name=error.name) from error
 
 
-def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a module `__getattr__` that imports each name from the submodule it maps to.
+def attach(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, for the names that its `__init__.pyi` imports.
 
-    A name that maps to itself is that submodule.
+    lazy-loader is imported at the first such name, so that the package's own modules load where
+    only Keras is installed.
     """
+
+    @cache
+    @naming_missing_packages()
+    def attached() -> tuple[Callable[[str], Any], Any, list[str]]:
+        import lazy_loader
+
+        return lazy_loader.attach_stub(package, file)
 
     @naming_missing_packages()
     def resolve(name: str) -> Any:
-        if name not in homes:
+        if name == "__all__":
+            return attached()[2]
+        if name.startswith("_"):  # Tools probe every module for such names.
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = import_module(f"{package}.{homes[name]}")
-        return module if homes[name] == name else getattr(module, name)
+        return attached()[0](name)
 
-    return resolve
+    return resolve, lambda: list(attached()[2])

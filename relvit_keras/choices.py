@@ -1,6 +1,8 @@
 """The names that settings choose among. Importing this loads no backend."""
 
 from collections.abc import Collection, Sequence
+from importlib import import_module
+from typing import Any
 
 from relvit_keras.errors import InputError, require_choice
 
@@ -16,13 +18,13 @@ MODES: dict[str, tuple[tuple[str, str], ...]] = {
     "relvit+esvit": _RELVIT + _ESVIT,
 }
 QUEUE_SIZE = 10
+SAMPLINGS = ("most_recent", "uniform")
 TEACHER_MOMENTUM = 0.999
 TEACHER_TEMPERATURE = 0.04
 POS_WEIGHT = 10.0
 DEFAULT_THRESHOLD = 0.5
+ACTIVATIONS = ("sigmoid", "softmax", "none")
 BACKENDS = ("tensorflow", "jax", "torch")
-MODELS = ("classifier", "mcan", "lr-capsule", "lr-mcan")
-ROUTED_MODELS = ("lr-capsule", "lr-mcan")
 PRESETS = ("small", "paper")
 ROUTINGS = ("none", "scale", "mul", "unary", "learned", "parser")
 PARSER = "en_core_web_sm"
@@ -32,12 +34,18 @@ POOLINGS = ("max", "mean", "class", "class+mean")
 AUGMENTATIONS = ("crop", "jitter", "hue", "grey", "blur", "flip")
 FRAMINGS = ("crop", "squash", "pad")
 PADDING_LEVEL = 128  # Grey is near every backbone's mean.
-SCORERS = ("hico", "gqa", "vqa", "clevr")
 HICO_PROTOCOLS = ("official", "relvit", "sklearn")
 DTYPES = ("float32", "mixed_bfloat16", "mixed_float16")
 DICTIONARY_DTYPES = ("float32", "float16")
 HOST_COUNT = "KERAS_DISTRIBUTION_NUM_PROCESSES"  # Of the variables that Keras joins hosts by.
 JIT = {"on": True, "off": False, "auto": "auto"}
+# These follow from the tables of models and benchmarks. Programs may import them from here.
+_REEXPORTS = {
+    "MODELS": "tasks.models",
+    "ROUTED_MODELS": "tasks.models",
+    "SCORERS": "datasets.scorers",
+    "choose_framing": "tasks.lookup",
+}
 
 
 def choose_head(labels: Sequence[str], head: str | None) -> str:
@@ -53,14 +61,12 @@ def choose_head(labels: Sequence[str], head: str | None) -> str:
     return head
 
 
-def choose_framing(has_questions: bool, framing: str | None) -> str:
-    framing = framing or ("squash" if has_questions else "crop")
-    require_choice("framing", framing, FRAMINGS)
-    if has_questions and framing == "crop":
-        raise InputError("a question's image is never cropped, as that could change the answer")
-    return framing
-
-
 def require_known_augmentations(names: Collection[str]) -> None:
     for name in names:
         require_choice("an augmentation to skip", name, AUGMENTATIONS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _REEXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"relvit_keras.{_REEXPORTS[name]}"), name)

@@ -1,6 +1,7 @@
 """The error for what a user can mend."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 _PROBLEMS_SHOWN = 20
 
@@ -30,6 +31,18 @@ def require_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not 0 < value < float("inf"):
             raise InputError(f"{name} must be above 0; got {value}")
+
+
+def within(least: float, most: float = math.inf) -> Callable[..., None]:
+    """A check like `require_positive`, for finite values from `least` to `most`."""
+
+    def require(**values: float) -> None:
+        for name, value in values.items():
+            if not (least <= value <= most and math.isfinite(value)):
+                span = f"from {least} to {most}" if most < math.inf else f"{least} or more"
+                raise InputError(f"{name} must be {span}; got {value}")
+
+    return require
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:

@@ -1,9 +1,10 @@
 """The sizes past which input is refused. `docs/data.md` states them."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from relvit_keras.errors import InputError
+from relvit_keras.errors import InputError, require_positive
 
 PIXELS = 250_000_000  # Phones reach 200 million.
 IMAGE_SIZE = 2048
@@ -30,6 +31,17 @@ def require_short(question: str) -> None:
 def require_at_most(name: str, value: int | None, most: int) -> None:
     if value is not None and value > most:
         raise InputError(f"{name} must be at most {most:,}; got {value:,}")
+
+
+def up_to(most: int) -> Callable[..., None]:
+    """A check like `require_positive`, with this limit too."""
+
+    def require(**values: int) -> None:
+        require_positive(**values)
+        for name, value in values.items():
+            require_at_most(name, value, most)
+
+    return require
 
 
 def require_dictionary_fits(size: int, copies: int = 1) -> None:

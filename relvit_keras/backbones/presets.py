@@ -10,13 +10,17 @@ from typing import Any
 import keras
 
 from relvit_keras._lazy import naming_missing_packages
-from relvit_keras.backbones import cnn, pvt_weights, sources
-from relvit_keras.backbones.adapter import Backbone
+from relvit_keras.backbones import cnn, sources
 from relvit_keras.backbones.architectures import ARCHITECTURES
-from relvit_keras.backbones.pvt import PVTv2
+from relvit_keras.backbones.blocks import freeze
+from relvit_keras.backbones.pvt import weights as pvt_weights
+from relvit_keras.backbones.pvt.family import require_size
+from relvit_keras.backbones.pvt.model import PVTv2
+from relvit_keras.backbones.resnet import first_stages
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.jsonfile import read_json
-from relvit_keras.saving import load_model
+from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.files import open_model
 
 _PVT_FILES = (".pth", ".safetensors")
 
@@ -59,26 +63,11 @@ def from_preset(
     require_positive(image_size=image_size, stages=stages)
     backbone = _load(name, image_size, load_weights, dtype)
     if stages:
-        from relvit_keras.backbones import hub
-
-        backbone = hub.first_stages(name, backbone, stages)
+        extractor = first_stages(name, backbone.extractor, stages)
+        backbone = Backbone(extractor, backbone.mean, backbone.std, 0, image_size)
+    backbone._source = name
     freeze(backbone, name, trainable_blocks)
     return backbone
-
-
-def freeze(backbone: Backbone, name: str, trainable_blocks: int | None) -> None:
-    """All but so many of the last blocks."""
-    if trainable_blocks is not None and trainable_blocks < 0:
-        raise InputError(f"trainable_blocks must be 0 or more; got {trainable_blocks}")
-    if trainable_blocks == 0:
-        backbone.trainable = False
-    elif trainable_blocks is not None:
-        if name.endswith(".keras"):
-            raise InputError(
-                f"{name}: its blocks are unknown. Freeze layers before saving it, and leave "
-                "trainable_blocks out"
-            )
-        _train_only(backbone.extractor, trainable_blocks)
 
 
 def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbone:
@@ -87,7 +76,7 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
     if name in sources.PVT_SIZES:
         if name == "tiny" or not load_weights:
             return _pvt(sources.PVT_SIZES[name], sources.IMAGENET, image_size, dtype)
-        name = f"hf://OpenGVLab/{name}"
+        name = sources.canonical(name)
 
     if name in ARCHITECTURES and not load_weights:
         from relvit_keras.backbones import hub
@@ -125,7 +114,7 @@ def _saved_extractor(path: Path, image_size: int, dtype: Any) -> Backbone:
     try:
         # This deviation undoes the division by 255.
         backbone = Backbone(
-            load_model(path, compile=False), std=[1 / 255] * 3, image_size=image_size
+            open_model(path, None, compile=False), std=[1 / 255] * 3, image_size=image_size
         )
         backbone(keras.KerasTensor((None, image_size, image_size, 3)))
     except (TypeError, ValueError) as error:
@@ -140,7 +129,7 @@ def _saved_extractor(path: Path, image_size: int, dtype: Any) -> Backbone:
 def _pvt(
     sizes: dict[str, Any], normalization: Sequence[Any], image_size: int, dtype: Any
 ) -> Backbone:
-    sources.require_pvt_size(image_size)
+    require_size(image_size)
     mean, std = normalization
     return Backbone(PVTv2(**sizes, dtype=dtype, name="pvt_v2"), mean, std, image_size=image_size)
 
@@ -174,21 +163,3 @@ def _transformers_pvt(
             raise InputError(f"{path}: no such file")
         pvt_weights.load_weights(backbone.extractor, pvt_weights.read_weights(path), path)
     return backbone
-
-
-def _train_only(extractor: keras.Model, last_blocks: int) -> None:
-    if isinstance(extractor, PVTv2):
-        groups = extractor.block_groups()
-    elif extractor.name == "tiny_cnn":
-        groups = cnn.block_groups(extractor)
-    else:
-        from relvit_keras.backbones import hub
-
-        groups = hub.block_groups(extractor)
-    if last_blocks > len(groups):
-        return
-    kept = {id(w) for group in groups[-last_blocks:] for layer in group for w in layer.weights}
-    # Layers that hold a trainable block stay trainable, or Keras would hide that block's weights.
-    for layer in extractor._flatten_layers():
-        if layer.weights and kept.isdisjoint(map(id, layer.weights)):
-            layer.trainable = False

@@ -1,9 +1,9 @@
 """Where a backbone's name leads, and what its files say. Importing this loads no backend."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from relvit_keras.backbones.architectures import ARCHITECTURES
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 
@@ -32,7 +32,7 @@ PVT_SIZES: dict[str, dict[str, Any]] = {
         "drop_path": 0.0,
     },
 }
-CNN_WIDTHS = (16, 32, 64)
+OWN = "own "  # Starts the description that a run keeps of a backbone with no name.
 UNTRAINED = ("tiny", "tiny_cnn")
 _CONFIGS = ["config.json", "preprocessor_config.json", "image_converter.json"]
 _WEIGHTS = ["model*.safetensors*", "model*.weights.*"]
@@ -69,42 +69,17 @@ def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
     return processor.get("image_mean", mean), processor.get("image_std", std)
 
 
-def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
-    """(tokens, channels) for one image, or None where only building the model would tell.
-
-    Raises `InputError` for a size that the backbone can't take.
-    """
-    if name == "tiny_cnn":
-        return _ceil(image_size, 2 ** len(CNN_WIDTHS)) ** 2, CNN_WIDTHS[-1]
-    if name in PVT_SIZES:
-        config = {"model_type": "pvt_v2", "hidden_sizes": PVT_SIZES[name]["widths"]}
-    elif name in ARCHITECTURES:
-        config = ARCHITECTURES[name]
-    elif (folder := local_copy(name, with_weights=False)).is_dir():
-        config = read_json(folder / "config.json")
-    else:
-        return None
-
-    match config:
-        case {"model_type": "pvt_v2", "hidden_sizes": [*widths]}:
-            require_pvt_size(image_size)
-            return _ceil(image_size, 2 ** (len(widths) + 1)) ** 2, widths[-1]
-        case {"model_type": "swin", "embed_dim": int(width), "depths": [*depths]}:
-            growth = 2 ** (len(depths) - 1)
-            stride = config["patch_size"] * growth
-            require_multiple(name, image_size, stride * config["window_size"])
-            return (image_size // stride) ** 2, width * growth
-        case {"patch_size": int(patch), "hidden_size": int(width)}:
-            require_multiple(name, image_size, patch)
-            return (image_size // patch) ** 2, width
-        case {"architecture": str(kind), "num_features": int(width)} if kind.startswith("resnet"):
-            return _ceil(image_size, 32) ** 2, width
-    return None
+def is_preset(name: str) -> bool:
+    """Whether it names a model of this package's or of the hub's, and not a user's file."""
+    return name in PVT_SIZES or name in UNTRAINED or name.startswith("hf://")
 
 
-def require_pvt_size(image_size: int) -> None:
-    if image_size < 32:
-        raise InputError(f"PVTv2 needs an image size of at least 32; got {image_size}")
+def canonical(name: str) -> str:
+    """One spelling for the names that lead to the same checkpoint."""
+    if name in PVT_SIZES and name not in UNTRAINED:
+        return f"hf://OpenGVLab/{name}"
+    path = os.path.expanduser(name)
+    return os.path.realpath(path) if name not in UNTRAINED and os.path.exists(path) else name
 
 
 def require_multiple(name: str, image_size: int, multiple: int) -> None:
@@ -114,5 +89,6 @@ def require_multiple(name: str, image_size: int, multiple: int) -> None:
         )
 
 
-def _ceil(size: int, stride: int) -> int:
+def strided(size: int, stride: int) -> int:
+    """The side of the grid that padded convolutions leave."""
     return -(-size // stride)

@@ -1,8 +1,9 @@
 """What the backends share, and what holds unless one of them says otherwise."""
 
+import inspect
 import re
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -10,6 +11,7 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
+from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.errors import InputError
 
 # A batch's key whose width is one more than the rows that only pad it. See `OneDevice.pads`.
@@ -18,23 +20,55 @@ PADDING = "padding"
 _FROM_TF_DATA = re.compile(r"^relvit_keras\.errors\.InputError: (.+)", re.MULTILINE)
 
 
+@contextmanager
+def readers_errors() -> Iterator[None]:
+    """Raise an `InputError` from inside `tf.data` as itself."""
+    try:
+        yield
+    except Exception as error:
+        if wrapped := _FROM_TF_DATA.findall(str(error)):
+            raise InputError(wrapped[-1]) from error
+        raise
+
+
+class FitWatcher(keras.callbacks.Callback):
+    """A callback that needs more of `fit` than Keras tells. Only a `Hooks` model tells it."""
+
+    def _before_fit(self, model: keras.Model, x: Any, until_the_end: ExitStack) -> None:
+        """Comes before anything is built. The stack is closed even after an exception."""
+
+
 class Hooks(keras.Model):
     """Where a model joins in its backend's steps."""
 
+    @wraps(keras.Model.compile)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        if (rates := fine_tuning_in(self.optimizer)) and self._knows_backbone():
+            rates.follow(lambda: getattr(self._backbone(), "weights", []))
+
     @wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        # For a callback to hold things in: none of its methods is called after an exception.
-        with ExitStack() as self._during_fit:
-            try:
+        given = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs).arguments
+        callbacks = given.get("callbacks") or []
+        if rates := fine_tuning_in(getattr(self, "optimizer", None)):
+            rates.warn_if_spent(more_steps=1)
+        with ExitStack() as until_the_end:
+            for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+                if isinstance(callback, FitWatcher):
+                    callback._before_fit(self, given.get("x"), until_the_end)
+            with readers_errors():
                 return super().fit(*args, **kwargs)
-            except Exception as error:
-                if wrapped := _FROM_TF_DATA.findall(str(error)):
-                    raise InputError(wrapped[-1]) from error
-                raise
 
     def make_train_function(self, force: bool = False) -> None:
         self._before_training()
         super().make_train_function(force)
+
+    def _knows_backbone(self) -> bool:
+        return True
+
+    def _backbone(self) -> keras.Layer | None:
+        return self.backbone
 
     def _before_training(self) -> None:
         """The last chance to add variables."""

@@ -19,6 +19,7 @@ from keras.src.trainers.trainer import model_supports_jit as model_supports_jit
 
 from relvit_keras._typing import Tensor
 from relvit_keras.backend.base import count_updates, optimizers_in
+from relvit_keras.backend.internals import all_layers
 
 _Change = tuple[Callable[..., None], Sequence[Tensor]]
 _put_off: ContextVar[list[_Change] | None] = ContextVar("put_off", default=None)
@@ -130,7 +131,7 @@ def _count_rows(data: Any) -> Tensor:
 def _statistics(model: keras.Model) -> list[keras.Variable]:
     return [
         statistic
-        for layer in model._flatten_layers()
+        for layer in all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         for statistic in (layer.moving_mean, layer.moving_variance)
     ]
@@ -149,7 +150,7 @@ def _putting_off(changes: list[_Change]) -> Iterator[None]:
 @contextmanager
 def _own_draws(model: keras.Model, replica: Tensor) -> Iterator[None]:
     """The replicas hold equal seeds, and would all drop the same units."""
-    states = [seed.state for layer in model._flatten_layers() for seed in layer._seed_generators]
+    states = [seed.state for layer in all_layers(model) for seed in layer._seed_generators]
     shift = tf.stack([tf.cast(replica, "int64") * _SEED_STRIDE, 0])
     for state in states:
         state.assign_add(tf.cast(shift, state.dtype))

@@ -1,80 +1,19 @@
 """The commands and their flags."""
 
 import shlex
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from relvit_keras import __version__, choices
-from relvit_keras.training.settings import Settings
+from relvit_keras import choices
+from relvit_keras._version import __version__
+from relvit_keras.datasets.scorers import SCORERS, scorer_of
+from relvit_keras.declaration import add_flag, flag_of
+from relvit_keras.settings import DECLARED, FIELDS, names_with
 
-# A flag for each field of `Settings`: its help, and how argparse reads it.
-_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "model": ("default: classifier for labels, mcan for questions", {"choices": choices.MODELS}),
-    "backbone": (
-        "hf://ORG/MODEL, a folder, a .keras or .pth file, pvt_v2_b0 to pvt_v2_b5, tiny or tiny_cnn",
-        {"metavar": "NAME"},
-    ),
-    "image_size": ("side of the square images", {"type": int, "metavar": "N"}),
-    "trainable_blocks": (
-        "train only the backbone's last N blocks (default: 2; all of an untrained one; for "
-        "questions 0, unless --aux needs some)",
-        {"type": int, "metavar": "N"},
-    ),
-    "head": ("default: factored if every label is verb:object", {"choices": choices.HEADS}),
-    "pooling": (
-        "default: class+mean if the backbone has a class token, else max",
-        {"choices": choices.POOLINGS},
-    ),
-    "preset": ("a question model's sizes (default: small)", {"choices": choices.PRESETS}),
-    "max_words": (
-        "cut questions to this (default: the longest, from 14 to 46)",
-        {"type": int, "metavar": "N"},
-    ),
-    "glove": ("start the word embeddings from this text file", {"metavar": "FILE"}),
-    "rubi": ("train against the questions' biases with RUBi", {"action": "store_true"}),
-    "routing": ("how capsules choose their parents", {"choices": choices.ROUTINGS}),
-    "strength": ("scales the routing's pairwise scores", {"type": float, "metavar": "X"}),
-    "prune": ("no capsules for leaves but nouns and colours", {"action": "store_true"}),
-    "parser": ("a spaCy model's name or folder", {"metavar": "NAME"}),
-    "aux": (
-        "the auxiliary losses (default: relvit; none with a frozen backbone)",
-        {"choices": choices.MODES},
-    ),
-    "aux_weight": ("their weight, the paper's alpha", {"type": float, "metavar": "X"}),
-    "teacher_momentum": ("the share of itself that it keeps", {"type": float, "metavar": "X"}),
-    "teacher_temperature": ("lower makes its targets sharper", {"type": float, "metavar": "X"}),
-    "concepts": ("the lemmas that count as a question's concepts, one a line", {"metavar": "FILE"}),
-    "max_concepts": ("without it, how many of the most frequent", {"type": int, "metavar": "N"}),
-    "dictionary_dtype": ("float16 halves its memory", {"choices": choices.DICTIONARY_DTYPES}),
-    "epochs": ("default: enough for 1,000 updates, from 5 to 50", {"type": int, "metavar": "N"}),
-    "batch_size": ("default: 16 photos, or 64 questions", {"type": int, "metavar": "N"}),
-    "accumulate": ("take each batch in N parts, in less memory", {"type": int, "metavar": "N"}),
-    "learning_rate": ("the peak rate of all but the backbone", {"type": float, "metavar": "X"}),
-    "backbone_learning_rate": (
-        "default: a hundredth of that; a third for tiny; all for tiny_cnn",
-        {"type": float, "metavar": "X"},
-    ),
-    "pos_weight": ("how many negatives a positive counts for", {"type": float, "metavar": "X"}),
-    "patience": ("stop after N epochs with no better val score", {"type": int, "metavar": "N"}),
-    "balance": ("draw rare classes as often as common ones", {"action": "store_true"}),
-    "framing": (
-        "how an image becomes a square (default: crop a photo; squash a question's)",
-        {"choices": choices.FRAMINGS},
-    ),
-    "skip_augmentations": (
-        f"leave these out, with commas between: {','.join(choices.AUGMENTATIONS)}",
-        {"type": lambda text: tuple(text.split(",")), "metavar": "LIST"},
-    ),
-    "dtype": ("the Keras dtype policy", {"choices": choices.DTYPES}),
-    "jit": ("compile with XLA, or with torch.compile", {"choices": choices.JIT}),
-    "distribute": ("share each batch among all devices", {"action": "store_true"}),
-    "checkpoint_minutes": ("save this often within an epoch", {"type": float, "metavar": "X"}),
-    "init_from": ("start from this run's model", {"metavar": "RUN"}),
-    "seed": ("fixes the held-out rows and every draw", {"type": int, "metavar": "N"}),
-}
-_COMPARED = [name for name in _SETTINGS if name not in ("init_from", "distribute", "patience")]
+_FLAGS = [name for name, declared in DECLARED.items() if declared.help]
+_COMPARED = [name for name in _FLAGS if name not in names_with(compare="never")]
+_OPEN_A_MODEL = ("train", "evaluate", "calibrate", "predict", "report", "export", "verify")
 
 
 def parse_arguments(argv: Sequence[str]) -> Namespace:
@@ -89,6 +28,14 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         sub.add_argument(
             "--backend", choices=choices.BACKENDS, help="default: $KERAS_BACKEND, else tensorflow"
         )
+        if name in _OPEN_A_MODEL:
+            sub.add_argument(
+                "--import",
+                dest="modules",
+                action="append",
+                metavar="MODULE",
+                help="import this module or .py file, which defines your own model's classes",
+            )
         return sub
 
     table_help = "a CSV, TSV or JSON Lines file, or a folder of class folders"
@@ -100,7 +47,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     check = command("check", "Count a table's classes and find its problems.")
     check.add_argument("table", metavar="TABLE", help=table_help)
     _add_settings(check, "model", "backbone", "image_size", "max_words", "parser", "seed")
-    _add_settings(check, "aux", "dictionary_dtype")
+    _add_settings(check, "aux", "queue_size", "dictionary_dtype")
 
     train = command("train", "Train on a table, into a run folder.")
     train.add_argument("table", metavar="TABLE", help=table_help)
@@ -110,7 +57,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
     skip_help = "leave out and list images that are missing, broken, or in two splits"
     train.add_argument("--skip-bad-images", action="store_true", help=skip_help)
-    _add_settings(train, *_SETTINGS)
+    _add_settings(train, *_FLAGS)
 
     evaluate = command("evaluate", "Score a run on its held-out rows, or on another table.")
     evaluate.add_argument("run", metavar="RUN")
@@ -184,21 +131,16 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     verify.add_argument("--name", help="the model's name on the server (default: the run's)")
 
     score = command("score", "Score a file of predictions as its benchmark does.")
-    score.add_argument("benchmark", choices=choices.SCORERS, help="vqa scores VQA-CP too")
+    score.add_argument("benchmark", choices=SCORERS, help="vqa scores VQA-CP too")
     score.add_argument(
         "--annotations", metavar="FILE", required=True, help="the benchmark's own; may be gzipped"
     )
     score.add_argument(
         "--predictions", metavar="FILE", required=True, help="its server's JSON, or HICO's .npy"
     )
-    score.add_argument(
-        "--protocol",
-        choices=choices.HICO_PROTOCOLS,
-        help="for hico (default: official for anno.mat, relvit for the JSON)",
-    )
-    score.add_argument(
-        "--longer-than", type=int, metavar="N", help="for gqa: only questions of over N steps"
-    )
+    for name in SCORERS:
+        for option, how in scorer_of(name).flags.items():
+            score.add_argument(flag_of(option), **how)
     score.add_argument(
         "--details",
         action="store_true",
@@ -220,10 +162,5 @@ def _variant(text: str) -> tuple[str, Namespace]:
 
 def _add_settings(parser: ArgumentParser, *names: str) -> None:
     for name in names:
-        summary, options = _SETTINGS[name]
-        default = getattr(Settings, name)
-        if default or name == "seed":
-            summary += f" (default: {default})"
         # Absent unless given, so that `--init-from` can tell a default from a choice.
-        flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, default=SUPPRESS, help=summary, **options)
+        add_flag(parser, FIELDS[name])

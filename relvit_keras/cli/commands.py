@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relvit_keras.cli import text
-from relvit_keras.data.records import TEST, TRAIN
+from relvit_keras.data.tables.records import TEST
+from relvit_keras.datasets.scorers import SCORERS, scorer_of
+from relvit_keras.declaration import flag_of
 from relvit_keras.errors import InputError
-from relvit_keras.language.words import split_words
-from relvit_keras.training.folder import RunFolder
-from relvit_keras.training.settings import Settings
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.settings import Settings
+from relvit_keras.tasks.lookup import task_of
 
 
 class Outcome(NamedTuple):
@@ -21,18 +23,18 @@ class Outcome(NamedTuple):
 
 
 def demo(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.table import load_table
+    from relvit_keras.cli.demo import DEMOS
+    from relvit_keras.data.tables.reading import load_table
     from relvit_keras.report.page import write_report
-    from relvit_keras.training.demo import prepare_labels, prepare_questions
+    from relvit_keras.runs.run import load_run
     from relvit_keras.training.launch import launch
-    from relvit_keras.training.run import load_run
 
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
     out = arguments.out or next(path for name in names if not (path := Path("runs", name)).exists())
     RunFolder(out).require_free()
     results, texts = [], []
-    for folder, prepare in ((out, prepare_labels), (out / "questions", prepare_questions)):
-        path, settings = prepare(folder, arguments.quick)
+    for subfolder, title, prepare in DEMOS:
+        path, settings = prepare(folder := out / subfolder, arguments.quick)
         table = load_table(path)
         launch(table, settings, folder)
         run = load_run(folder)
@@ -40,7 +42,7 @@ def demo(arguments: Namespace) -> Outcome:
         examples = table.rows(TEST)[:44:11]
         questions = table.questions(TEST)[:44:11] or None
         guesses = run.predict([row.image for row in examples], questions, top=1)
-        texts.append(text.demo(folder, results[-1], examples, guesses, write_report(run)))
+        texts.append(text.demo(title, folder, results[-1], examples, guesses, write_report(run)))
     return Outcome(results[0] | {"questions": results[1]}, "\n\n\n".join(texts))
 
 
@@ -52,10 +54,10 @@ def check(arguments: Namespace) -> Outcome:
 
 
 def train(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.table import load_table
+    from relvit_keras.data.tables.reading import load_table
+    from relvit_keras.runs.run import load_run
     from relvit_keras.training.inheritance import inherit
     from relvit_keras.training.launch import launch
-    from relvit_keras.training.run import load_run
 
     settings = _settings(arguments)
     table = load_table(arguments.table, seed=settings.seed)
@@ -68,7 +70,7 @@ def train(arguments: Namespace) -> Outcome:
 
 
 def evaluate(arguments: Namespace) -> Outcome:
-    from relvit_keras.training.run import load_run
+    from relvit_keras.runs.run import load_run
 
     results = load_run(arguments.run).evaluate(arguments.table)
     if not arguments.per_class:
@@ -77,7 +79,7 @@ def evaluate(arguments: Namespace) -> Outcome:
 
 
 def calibrate(arguments: Namespace) -> Outcome:
-    from relvit_keras.training.run import load_run
+    from relvit_keras.runs.run import load_run
 
     run = load_run(arguments.run)
     report = run.calibrate(recall=arguments.recall, precision=arguments.precision)
@@ -85,7 +87,8 @@ def calibrate(arguments: Namespace) -> Outcome:
 
 
 def predict(arguments: Namespace) -> Outcome:
-    from relvit_keras.training.run import load_run
+    from relvit_keras.runs.prediction import predict_table
+    from relvit_keras.runs.run import contents_of, load_run
 
     if bool(arguments.images) == bool(arguments.table):
         raise InputError("give either images or --table")
@@ -93,7 +96,7 @@ def predict(arguments: Namespace) -> Outcome:
         raise InputError("with --table, the questions come from its 'question' column")
     run = load_run(arguments.run)
     if arguments.table:
-        results = run._predict_table(arguments.table, arguments.top)
+        results = predict_table(contents_of(run), arguments.table, arguments.top)
     else:
         results = run.predict(arguments.images, arguments.question, top=arguments.top)
     return Outcome(results, text.predictions(results))
@@ -101,15 +104,15 @@ def predict(arguments: Namespace) -> Outcome:
 
 def report(arguments: Namespace) -> Outcome:
     from relvit_keras.report.page import write_report
-    from relvit_keras.training.run import load_run
+    from relvit_keras.runs.run import load_run
 
     path = write_report(load_run(arguments.run))
     return Outcome({"path": str(path)}, f"The report is {path}")
 
 
 def split(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.systematic import systematic_split
-    from relvit_keras.data.table import read_table, write_table
+    from relvit_keras.data.tables.reading import read_table, write_table
+    from relvit_keras.tasks.tables import systematic_split
 
     whole, seed = read_table(arguments.table), _settings(arguments).seed
     table = systematic_split(whole, arguments.share, pairs=arguments.pairs, seed=seed)
@@ -118,16 +121,12 @@ def split(arguments: Namespace) -> Outcome:
         "splits": {name: len(table.rows(name)) for name in table.splits},
         "left_out": len(whole) - len(table),
     }
-    if table.has_questions:
-        result["most_words"] = max(len(split_words(text)) for text in table.questions(TRAIN))
-    else:
-        trained = {label for row in table.rows(TRAIN) for label in row.labels}
-        result["unseen"] = sorted(set(table.labels) - trained)
-    return Outcome(result, text.split(arguments.out, result))
+    unseen, rule = task_of(table).describe_unseen(table)
+    return Outcome(result | unseen, text.split(arguments.out, result, rule))
 
 
 def compare(arguments: Namespace) -> Outcome:
-    from relvit_keras.data.table import load_table
+    from relvit_keras.data.tables.reading import load_table
     from relvit_keras.report.scores import plot_comparison
     from relvit_keras.training.comparison import compare
 
@@ -143,8 +142,8 @@ def compare(arguments: Namespace) -> Outcome:
 
 
 def export(arguments: Namespace) -> Outcome:
-    from relvit_keras.serving.versions import config_advice
-    from relvit_keras.training.run import load_run
+    from relvit_keras.runs.run import load_run
+    from relvit_keras.serving.exporting.versions import config_advice
 
     folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
     path = load_run(arguments.run).export(folder, top=arguments.top)
@@ -154,32 +153,26 @@ def export(arguments: Namespace) -> Outcome:
 
 
 def verify(arguments: Namespace) -> Outcome:
-    from relvit_keras.serving.client import Client
-    from relvit_keras.training.run import load_run
-    from relvit_keras.training.verification import verify_server
+    from relvit_keras.runs.run import contents_of, load_run
+    from relvit_keras.runs.verification import verify_server
+    from relvit_keras.serving.client.client import Client
 
     run = load_run(arguments.run)
     with Client(arguments.url, arguments.name or Path(arguments.run).resolve().name) as client:
-        report = verify_server(run, client, arguments.images, arguments.question)
+        report = verify_server(contents_of(run), client, arguments.images, arguments.question)
     return Outcome(report, text.verification(report), failed=bool(report["problems"]))
 
 
 def score(arguments: Namespace) -> Outcome:
-    from relvit_keras import metrics
-
-    name, options = arguments.benchmark, {"details": arguments.details}
-    for option, benchmark in {"protocol": "hico", "longer_than": "gqa"}.items():
-        if name == benchmark:
-            options[option] = getattr(arguments, option)
-        elif getattr(arguments, option) is not None:
-            raise InputError(f"--{option.replace('_', '-')} is for {benchmark}; not for {name}")
-    title = name
-    if name == "hico":
-        from relvit_keras.metrics.hico import choose_protocol
-
-        title += f" ({choose_protocol(arguments.annotations, arguments.protocol)} protocol)"
-    scorer = getattr(metrics, f"score_{name}")
-    result = scorer(arguments.annotations, arguments.predictions, **options)
+    name, scorer = arguments.benchmark, scorer_of(arguments.benchmark)
+    for other in SCORERS:
+        for option in scorer_of(other).flags.keys() - scorer.flags.keys():
+            if getattr(arguments, option) is not None:
+                raise InputError(f"{flag_of(option)} is for {other}; not for {name}")
+    options = {option: getattr(arguments, option) for option in scorer.flags}
+    title = name + scorer.remark(arguments.annotations, **options)
+    files = arguments.annotations, arguments.predictions
+    result = scorer.score(*files, details=arguments.details, **options)
     return Outcome(result, text.benchmark_scores(title, result))
 
 

@@ -4,14 +4,15 @@ import json
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib.util import find_spec
 
 from relvit_keras._lazy import naming_missing_packages
 from relvit_keras.choices import BACKENDS
 from relvit_keras.cli.arguments import parse_arguments
+from relvit_keras.cli.console import showing_messages
+from relvit_keras.cli.importing import knowing_classes_of
 from relvit_keras.errors import InputError, require_choice
 
 
@@ -21,11 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command not in ("check", "score", "split"):
             _choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
-        with _output_held_back(), warnings.catch_warnings(), naming_missing_packages():
+        with _output_held_back(), showing_messages(), naming_missing_packages():
             from relvit_keras.cli import commands
 
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
-            outcome = getattr(commands, arguments.command)(arguments)
+            modules = getattr(arguments, "modules", None)
+            with knowing_classes_of(modules) if modules else nullcontext():
+                outcome = getattr(commands, arguments.command)(arguments)
     except (InputError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

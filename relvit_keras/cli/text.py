@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from relvit_keras.data.records import Record
+from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import some_of
 from relvit_keras.metrics.parts import with_kinds
 
@@ -15,8 +15,9 @@ _Scores = Mapping[str, Mapping[str, Any]]
 
 
 def scores(results: _Scores) -> str:
-    is_accuracy = "accuracy" in next(iter(results.values()))
-    return _accuracies(results) if is_accuracy else _precisions(results)
+    """A table for the metric that the results hold."""
+    first, tables = next(iter(results.values())), {"accuracy": _accuracies, "map": _precisions}
+    return next(table(results) for metric, table in tables.items() if metric in first)
 
 
 def _accuracies(results: _Scores) -> str:
@@ -126,6 +127,7 @@ def verification(report: Mapping[str, Any]) -> str:
 
 
 def demo(
+    title: str,
     out: Path,
     results: _Scores,
     examples: Sequence[Record],
@@ -143,10 +145,7 @@ def demo(
     ]
     first = examples[0]
     command = f"relvit predict {out} {out / 'scenes' / 'images' / Path(first.image).name}"
-    title = "RelViT: where is the dot, and what is the object?"
-    if first.question:
-        command += f" --question {quote(first.question)}"
-        title = "LR-Capsule: questions about shapes. In test_b, colours and shapes pair up anew."
+    command += f" --question {quote(first.question)}" if first.question else ""
     return "\n\n".join(
         [
             title,
@@ -157,12 +156,8 @@ def demo(
     )
 
 
-def split(path: Path, result: Mapping[str, Any]) -> str:
+def split(path: Path, result: Mapping[str, Any], rule: str) -> str:
     rows = [[name, f"{size:,}"] for name, size in result["splits"].items()]
-    if "unseen" in result:
-        rule = f"Training never sees {some_of(result['unseen'], most=20)}"
-    else:
-        rule = f"No training question has over {result['most_words']} words"
     return (
         f"{_table(['split', 'rows'], rows)}\n\n{rule}, which leaves out {result['left_out']:,} "
         f"rows. The table is {path}"
@@ -184,7 +179,7 @@ def comparison(result: Mapping[str, Any]) -> str:
                 findings.append(f"On {split}, {name} needs more seeds to be told from noise.")
             figures = _percent(found["mean"]), _percent(found["sd"])
             rows.append([split, name, *figures, f"{result['seconds'][name]:.0f}", *gap])
-    metric = "mAP" if result["metric"] == "map" else "accuracy"
+    metric = {"map": "mAP"}.get(result["metric"], result["metric"])
     header = ["split", "variant", metric, "sd", "s a run", "difference", "95% interval"]
     title = f"Means over {len(result['seeds'])} seed(s), and paired differences from {baseline}."
     return "\n\n".join([title, _table(header, rows), "\n".join(findings)])

@@ -1,14 +1,9 @@
 """From a question's text to word ids, layouts and concepts. This needs no backend."""
 
-from typing import TYPE_CHECKING
-
-from relvit_keras._lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from relvit_keras.language.encoder import QuestionEncoder, layouts
-    from relvit_keras.language.glove import read_glove
-    from relvit_keras.language.layout import layout_from_heads
-    from relvit_keras.language.words import build_vocabulary, split_words
+from relvit_keras.language.encoder import QuestionEncoder, layouts
+from relvit_keras.language.glove import read_glove
+from relvit_keras.language.layout import layout_from_heads
+from relvit_keras.language.words import build_vocabulary, split_words
 
 __all__ = [
     "QuestionEncoder",
@@ -18,14 +13,3 @@ __all__ = [
     "read_glove",
     "split_words",
 ]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "QuestionEncoder": "encoder",
-        "build_vocabulary": "words",
-        "layout_from_heads": "layout",
-        "layouts": "encoder",
-        "read_glove": "glove",
-        "split_words": "words",
-    },
-)

@@ -98,7 +98,8 @@ class RoutedFeedForward(_PostNorm):
         words: Tensor,
         layout_level: Tensor,
         training: bool | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The regions, the capsules' words, and the routing."""
         _, regions, width = ops.shape(x)
         parts = ops.reshape(x, (-1, regions, self.capsules.num_capsules, self.capsules.capsule_dim))
         if self.fuse:
@@ -106,8 +107,8 @@ class RoutedFeedForward(_PostNorm):
             own_word = ops.matmul(held, self.word_projection(word_states))[:, None]
             holds_one = ops.sum(held, axis=-1)[:, None, :, None] > 0
             parts = ops.where(holds_one, ops.relu(parts * own_word), parts)
-        parts, words = self.capsules(parts, words, layout_level)
-        return self._add(x, ops.reshape(parts, (-1, regions, width)), training), words
+        parts, words, routing = self.capsules(parts, words, layout_level, return_routing=True)
+        return self._add(x, ops.reshape(parts, (-1, regions, width)), training), words, routing
 
 
 class AttentionPooling(keras.layers.Layer):

@@ -9,7 +9,7 @@ from keras import ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.choices import DICTIONARY_DTYPES
+from relvit_keras.choices import DICTIONARY_DTYPES, SAMPLINGS
 from relvit_keras.errors import require_choice, require_positive
 from relvit_keras.limits import require_dictionary_fits
 
@@ -63,7 +63,7 @@ class ConceptFeatureDictionary(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         require_positive(num_concepts=num_concepts, queue_size=queue_size)
-        require_choice("sampling", sampling, ("most_recent", "uniform"))
+        require_choice("sampling", sampling, SAMPLINGS)
         if storage_dtype is not None:
             require_choice("storage_dtype", storage_dtype, DICTIONARY_DTYPES)
         self.storage_dtype = storage_dtype
@@ -158,6 +158,12 @@ class ConceptFeatureDictionary(keras.layers.Layer):
 
     def _row(self, ids: Tensor, position: Tensor) -> Tensor:
         return ids * self.queue_size + ops.mod(position, self.queue_size)
+
+    def load_own_variables(self, store: Any) -> None:
+        # Inside `RelViT`, only a training batch or the file can tell the size of the features.
+        if not self.built and "0" in store.keys():  # noqa: SIM118
+            self.build((None, *store["0"].shape[1:]))
+        super().load_own_variables(store)
 
     def compute_output_shape(self, features_shape: Shape) -> Shape:
         return features_shape

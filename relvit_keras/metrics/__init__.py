@@ -1,37 +1,8 @@
-"""Mean average precision, answer accuracy and the benchmarks' own scores, as percentages."""
+"""Mean average precision, answer accuracy and the benchmarks' own scores, as percentages.
 
-from typing import TYPE_CHECKING
+`__init__.pyi` lists the public names, which load on first use.
+"""
 
-from relvit_keras._lazy import lazy_exports
+from relvit_keras._lazy import attach
 
-if TYPE_CHECKING:
-    from relvit_keras.metrics.clevr import score_clevr
-    from relvit_keras.metrics.exact import average_precision, mean_average_precision
-    from relvit_keras.metrics.gqa import score_gqa
-    from relvit_keras.metrics.hico import score_hico
-    from relvit_keras.metrics.streaming import AnswerAccuracy, MeanAveragePrecision
-    from relvit_keras.metrics.vqa import score_vqa
-
-__all__ = [
-    "AnswerAccuracy",
-    "MeanAveragePrecision",
-    "average_precision",
-    "mean_average_precision",
-    "score_clevr",
-    "score_gqa",
-    "score_hico",
-    "score_vqa",
-]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "AnswerAccuracy": "streaming",
-        "MeanAveragePrecision": "streaming",
-        "average_precision": "exact",
-        "mean_average_precision": "exact",
-        "score_clevr": "clevr",
-        "score_gqa": "gqa",
-        "score_hico": "hico",
-        "score_vqa": "vqa",
-    },
-)
+__getattr__, __dir__ = attach(__name__, __file__)

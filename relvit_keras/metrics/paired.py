@@ -20,7 +20,8 @@ def paired_difference(scores: Sequence[float], baseline: Sequence[float]) -> dic
     gaps = np.subtract(scores, baseline)
     if len(gaps) == 1 or (gaps[0] and np.allclose(gaps, gaps[0], atol=0)):  # No spread to judge by.
         return {"difference": float(gaps[0]), "interval": None, "verdict": "untested"}
-    reach = stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / np.sqrt(len(gaps))
-    low, high = float(gaps.mean() - reach), float(gaps.mean() + reach)
+    low = high = 0.0
+    if gaps.any():
+        low, high = map(float, stats.ttest_rel(scores, baseline).confidence_interval())
     verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
     return {"difference": float(gaps.mean()), "interval": [low, high], "verdict": verdict}

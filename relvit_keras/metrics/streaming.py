@@ -6,6 +6,8 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
+from relvit_keras.choices import ACTIVATIONS
+from relvit_keras.errors import require_choice
 from relvit_keras.losses.answers import require_scores
 
 _BINS = 2048
@@ -22,10 +24,21 @@ class MeanAveragePrecision(keras.metrics.Metric):
 
     Args:
         num_classes: The model's outputs.
+        activation: What makes scores of the outputs: `"sigmoid"`, `"softmax"`, or `"none"` if they
+            already are probabilities.
     """
 
-    def __init__(self, num_classes: int, name: str = "map", dtype: str = "float32") -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        name: str = "map",
+        dtype: str = "float32",
+        *,
+        activation: str = "sigmoid",
+    ) -> None:
         super().__init__(name=name, dtype=dtype)
+        require_choice("activation", activation, ACTIVATIONS)
+        self.activation = activation
         self._direction = "up"  # Tells `EarlyStopping` and `ModelCheckpoint` that more is better.
         self.num_classes = num_classes
         self.counts = self.add_variable((num_classes * _BINS, 2), "zeros", name="counts")
@@ -34,6 +47,9 @@ class MeanAveragePrecision(keras.metrics.Metric):
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> None:
         logits = ops.stop_gradient(ops.cast(y_pred, "float32"))
+        if self.activation != "sigmoid":
+            chances = ops.softmax(logits) if self.activation == "softmax" else logits
+            logits = ops.log(ops.maximum(chances, 1e-30) / ops.maximum(1 - chances, 1e-30))
         rank = (1 - ops.arcsinh(logits) / _SPAN) / 2 * _BINS  # The best scores come first.
         bins = ops.clip(ops.cast(ops.clip(rank, 0, _BINS), "int32"), 0, _BINS - 1)
         bins += ops.arange(self.num_classes, dtype="int32") * _BINS
@@ -57,7 +73,10 @@ class MeanAveragePrecision(keras.metrics.Metric):
         return 100 * ops.divide_no_nan(ops.sum(ops.divide_no_nan(area, positives)), scored)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"num_classes": self.num_classes}
+        return super().get_config() | {
+            "num_classes": self.num_classes,
+            "activation": self.activation,
+        }
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")

@@ -6,15 +6,18 @@ from typing import Any, ClassVar, Self
 import keras
 import numpy as np
 from keras import ops
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import Backbone
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.words import FIRST_WORD
 from relvit_keras.layers.reader import QuestionReader
+from relvit_keras.models.backbone import Backbone
+
+# The logits, and the routing of each capsule layer.
+Answer = tuple[Tensor, list[Tensor]]
 
 
 class QuestionModel(backend.Steps):
@@ -81,6 +84,9 @@ class QuestionModel(backend.Steps):
             self._build_head(features_shape[-1])
 
     def call(self, inputs: Mapping[str, Tensor], training: bool | None = None) -> Tensor:
+        return self._logits_and_routings(inputs, training)[0]
+
+    def _logits_and_routings(self, inputs: Mapping[str, Tensor], training: bool | None) -> Answer:
         self._require_keys(inputs, ("question", "layout")[: 1 + bool(self.encoder.num_layers)])
         if "features" in inputs:
             features = inputs["features"]
@@ -104,7 +110,7 @@ class QuestionModel(backend.Steps):
 
     def _answer(
         self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
-    ) -> Tensor:
+    ) -> Answer:
         raise NotImplementedError
 
     def _build_early(self) -> None:
@@ -134,3 +140,9 @@ class QuestionModel(backend.Steps):
     def from_config(cls, config: dict[str, Any]) -> Self:
         backbone = keras.saving.deserialize_keras_object(config["backbone"])
         return cls(**config | {"backbone": backbone})
+
+
+def routings(model: QuestionModel, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+    """Each capsule layer's routing of a batch, (B, K, K') or (B, regions, K, K')."""
+    tensors = {key: ops.convert_to_tensor(value) for key, value in inputs.items()}
+    return list(map(ops.convert_to_numpy, model._logits_and_routings(tensors, False)[1]))

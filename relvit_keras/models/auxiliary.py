@@ -9,10 +9,11 @@ from keras import ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import as_tokens, max_pool
+from relvit_keras.backend.internals import all_layers, own_statistics
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.layers.projection import ProjectionHead
 from relvit_keras.layers.teacher import Teacher
+from relvit_keras.layers.tokens import as_tokens, max_pool
 from relvit_keras.losses import distillation
 
 _CENTER_MOMENTUM = 0.9
@@ -156,8 +157,8 @@ def _statistics(backbone: keras.Layer) -> set[int]:
     """The ids of weights that training changes without a gradient, as batch norm's means."""
     return {
         id(weight)
-        for layer in backbone._flatten_layers()
+        for layer in all_layers(backbone)
         if layer.trainable
-        for weight in layer._non_trainable_variables
+        for weight in own_statistics(layer)
         if keras.backend.is_float_dtype(weight.dtype)
     }

@@ -8,10 +8,11 @@ from keras import ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import Backbone, as_tokens, max_pool
 from relvit_keras.choices import POOLINGS, choose_head
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.interaction import InteractionHead
+from relvit_keras.layers.tokens import as_tokens, max_pool
+from relvit_keras.models.backbone import Backbone
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")

@@ -15,7 +15,7 @@ from relvit_keras.layers.capsule import LinguisticRoutingCapsule
 from relvit_keras.layers.fusion import WordFusionCapsule
 from relvit_keras.layers.parts import batch_norm, built, dense
 from relvit_keras.layers.reader import QuestionReader
-from relvit_keras.models.answering import QuestionModel
+from relvit_keras.models.answering import Answer, QuestionModel
 
 # Coordinates within ±1 drown among the features, and spatial relations take far longer to learn.
 _REACH = 4.0
@@ -151,14 +151,14 @@ class LRCapsule(QuestionModel):
 
     def _answer(
         self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
-    ) -> Tensor:
+    ) -> Answer:
         word_states, summary = self.reader(question)
         image = self.stem(_with_coordinates(_as_map(features)))
         image = ops.relu(self.stem_norm(image, training=training))
         _, height, width, _ = image.shape
 
         first, *others = self.capsule_layers
-        capsules, words = first(image, word_states, layout[:, 0])
+        capsules, words, *routings = first(image, word_states, layout[:, 0], return_routing=True)
         apart = (-1, height, width, first.num_capsules, first.capsule_dim)
 
         def finish(index: int, capsules: Tensor) -> Tensor:
@@ -168,9 +168,12 @@ class LRCapsule(QuestionModel):
 
         x = finish(0, capsules)
         for index, layer in enumerate(others, start=1):
-            capsules, words = layer(ops.reshape(x, apart), words, layout[:, index])
+            capsules, words, routing = layer(
+                ops.reshape(x, apart), words, layout[:, index], return_routing=True
+            )
+            routings.append(routing)
             x = x + finish(index, capsules)
-        return self.logits(self.hidden(ops.mean(self.widen(x), axis=(1, 2))))
+        return self.logits(self.hidden(ops.mean(self.widen(x), axis=(1, 2)))), routings
 
 
 def _as_map(features: Tensor) -> Tensor:

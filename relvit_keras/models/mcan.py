@@ -7,7 +7,6 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
-from relvit_keras.backbones.adapter import as_tokens
 from relvit_keras.choices import PARSER
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.language.encoder import QuestionEncoder
@@ -20,7 +19,8 @@ from relvit_keras.layers.coattention import (
 )
 from relvit_keras.layers.parts import built, dense, layer_norm
 from relvit_keras.layers.reader import QuestionReader, never_empty, word_mask
-from relvit_keras.models.answering import QuestionModel
+from relvit_keras.layers.tokens import as_tokens
+from relvit_keras.models.answering import Answer, QuestionModel
 
 
 class _CoAttention(QuestionModel):
@@ -109,7 +109,7 @@ class _CoAttention(QuestionModel):
 
     def _answer(
         self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
-    ) -> Tensor:
+    ) -> Answer:
         text, is_word = self.reader(question)[0], word_mask(question)
         for attend, transform in zip(self.word_attention, self.word_feed_forward, strict=True):
             text = transform(attend(text, text, is_word, training=training), training=training)
@@ -120,6 +120,7 @@ class _CoAttention(QuestionModel):
         if self.routed_feed_forward:
             count = self._options["num_capsules"]
             words = LinguisticRoutingCapsule.initial_words(layout[:, 0] >= 0, count)
+        routings = []
         blocks = zip(self.region_attention, self.guided_attention, strict=True)
         for index, (attend, guide) in enumerate(blocks):
             regions = attend(regions, regions, is_region, training=training)
@@ -128,11 +129,14 @@ class _CoAttention(QuestionModel):
                 regions = self.region_feed_forward[index](regions, training=training)
             else:
                 route = self.routed_feed_forward[level]
-                regions, words = route(regions, text, words, layout[:, level], training=training)
+                regions, words, routing = route(
+                    regions, text, words, layout[:, level], training=training
+                )
+                routings.append(routing)
 
         asked = self.word_pooling(text, is_word, training=training)
         seen = self.region_pooling(regions, is_region, training=training)
-        return self.logits(self.norm(asked + seen))
+        return self.logits(self.norm(asked + seen)), routings
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")

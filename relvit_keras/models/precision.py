@@ -6,12 +6,14 @@ from typing import Any
 
 import keras
 
+from relvit_keras.backend.internals import all_layers
+
 
 def use_float32(model: keras.Model) -> list[tuple[keras.Layer, Any]]:
     """Returns each changed layer, with the policy that it had."""
     mixed = [
         (layer, layer.dtype_policy)
-        for layer in model._flatten_layers()
+        for layer in all_layers(model)
         if layer.dtype_policy.name.startswith("mixed_")
     ]
     for layer, _ in mixed:

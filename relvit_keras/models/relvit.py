@@ -1,6 +1,7 @@
 """The wrapper that trains a task model with RelViT."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Self
 
 import keras
@@ -8,14 +9,18 @@ from keras.layers import TorchModuleWrapper
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.adapter import as_tokens
 from relvit_keras.backend.base import accumulated_parts
+from relvit_keras.backend.internals import all_layers
 from relvit_keras.choices import MODES, QUEUE_SIZE, TEACHER_MOMENTUM, TEACHER_TEMPERATURE
 from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
+from relvit_keras.layers.tokens import as_tokens
 from relvit_keras.models import wrapping
 from relvit_keras.models.auxiliary import AuxiliaryTasks
 from relvit_keras.models.rubi import RUBi
+
+# A backbone may have been frozen since it trained, and its file must still open.
+_reopening = ContextVar("reopening", default=False)
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -46,7 +51,7 @@ class RelViT(backend.Steps):
         queue_size: How many images the dictionary keeps for each concept.
         sampling: How it picks among them: `"most_recent"` or `"uniform"`.
         dictionary_dtype: `"float16"` halves the dictionary's memory.
-        momentum: The share of itself that the teacher keeps at each update.
+        momentum: The teacher's EMA momentum.
         teacher_temperature: Sharpens the targets.
         global_temperature: The student's temperature in the global loss.
         local_temperature: The student's temperature in the local loss.
@@ -113,13 +118,14 @@ class RelViT(backend.Steps):
             "momentum": momentum,
             "seed": seed,
         }
-        self._backbone_path = wrapping.backbone_path(model, backbone) if terms else []
+        self._backbone_path = wrapping.backbone_path(model, backbone, required=bool(terms))
         self._saved_positions: list[int] | None = None
         self.auxiliary: Any = None
         if not terms:
             return
 
-        self._require_teachable_backbone()
+        if not _reopening.get():
+            self._require_teachable_backbone()
         dictionary = None
         if any(source == "concept" for source, _ in terms):
             dictionary = ConceptFeatureDictionary(
@@ -154,7 +160,8 @@ class RelViT(backend.Steps):
                 raise InputError("the auxiliary losses train a backbone, so a batch needs 'image'")
             views = shapes.get("views")
             tokens_shape = self._tokens_shape(views[2:] if views else shapes["image"][1:])
-            self._require_teachable_backbone()
+            if self._saved_positions is None:
+                self._require_teachable_backbone()
             self.auxiliary.build(tokens_shape)
             self.auxiliary.follow(self._backbone(), self._saved_positions)
             if views and self.auxiliary.dictionary is not None:
@@ -205,7 +212,12 @@ class RelViT(backend.Steps):
         unused = {metric.name for metric in (self._task_loss_tracker, *self.auxiliary.metrics)}
         return {name: value for name, value in logs.items() if name not in unused}
 
-    def _backbone(self) -> keras.Layer:
+    def _knows_backbone(self) -> bool:
+        return self._backbone_path is not None or isinstance(self.task_model, backend.Steps)
+
+    def _backbone(self) -> Any:
+        if self._backbone_path is None:
+            return None
         return wrapping.layer_at(self.task_model, self._backbone_path)
 
     def _tokens_shape(self, image_shape: Shape) -> Shape:
@@ -213,7 +225,7 @@ class RelViT(backend.Steps):
 
     def _require_teachable_backbone(self) -> None:
         backbone = self._backbone()
-        if any(isinstance(part, TorchModuleWrapper) for part in backbone._flatten_layers()):
+        if any(isinstance(part, TorchModuleWrapper) for part in all_layers(backbone)):
             # It reads its own parameters, so the teacher's could not stand in for them.
             raise InputError("the backbone holds a torch.nn.Module; it must be of Keras layers")
         if backbone.weights and not any(weight.trainable for weight in backbone.weights):
@@ -238,14 +250,20 @@ class RelViT(backend.Steps):
             **self._options,
             "alpha": self.alpha,
             "model": keras.saving.serialize_keras_object(self.task_model),
-            "backbone": list(self._backbone_path),
+            "backbone": list(self._backbone_path or []),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         model = keras.saving.deserialize_keras_object(config["model"])
-        backbone = wrapping.layer_at(model, config["backbone"])
-        return cls(**config | {"model": model, "backbone": backbone})
+        path = config["backbone"]
+        backbone = wrapping.layer_at(model, path) if path or config["mode"] != "none" else None
+        config = config | {"model": model, "backbone": backbone}
+        token = _reopening.set(True)
+        try:
+            return cls(**config)
+        finally:
+            _reopening.reset(token)
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()

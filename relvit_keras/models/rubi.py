@@ -8,6 +8,7 @@ from keras import ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backend.internals import compiled_loss
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.layers.parts import dense
@@ -92,7 +93,7 @@ class RUBi(backend.Steps):
             bias = layer(bias)
         masked = keras.Model.compute_loss(compiled, x, y, logits * ops.sigmoid(bias), sample_weight)
         # Not `compute_loss` again, which would count each regulariser twice.
-        return masked + compiled._compile_loss(y, self.question_only(bias), sample_weight)
+        return masked + compiled_loss(compiled, y, self.question_only(bias), sample_weight)
 
     def get_config(self) -> dict[str, Any]:
         return keras.layers.Layer.get_config(self) | {

@@ -1,35 +1,47 @@
-"""How `RelViT` finds its way around a model that it did not write."""
+"""How the package finds its way around a model that it did not write."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
+from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.errors import InputError
+from relvit_keras.models.backbone import Backbone
+
+
+def wrappers_and_task(model: keras.Model) -> list[keras.Model]:
+    """Any `RelViT` and `RUBi` from the outside in, and last the task model."""
+    is_wrapper = isinstance(model, backend.Steps) and hasattr(model, "task_model")
+    return [model, *(wrappers_and_task(model.task_model) if is_wrapper else ())]
 
 
 def unwrapped(model: keras.Model) -> keras.Model:
     """The task model inside any `RelViT` and `RUBi`."""
-    return unwrapped(model.task_model) if hasattr(model, "task_model") else model
+    return wrappers_and_task(model)[-1]
 
 
-def backbone_path(model: keras.Model, backbone: keras.Layer | str | None) -> list[int]:
+def backbone_path(
+    model: keras.Model, backbone: keras.Layer | str | None, required: bool = True
+) -> list[int] | None:
     """Indices into `.layers` that lead from `model` to its backbone.
 
-    A path survives saving, where the generated name of a layer does not.
+    A path survives saving, where the generated name of a layer does not. It is None only if the
+    backbone is not `required`, and is not found.
     """
     if backbone is None or isinstance(backbone, str):
         name = backbone or "backbone"
         by_name = {layer.name: layer for layer in model.layers}
         backbone = getattr(model, name, by_name.get(name))
-        if not isinstance(backbone, keras.Layer):
+        if not isinstance(backbone, keras.Layer) and required:
             raise InputError(
                 f"{model.name} has no attribute or layer {name!r}. Pass backbone=, the sub-model "
                 f"that maps pixels to tokens. Its layers are {', '.join(by_name)}"
             )
     path = _search(model, backbone)
-    if path is None:
+    if path is None and required:
+        assert isinstance(backbone, keras.Layer)
         raise InputError(
             f"{backbone.name} is not a layer of {model.name}. Call it as one, `backbone(images)`, "
             "rather than building on `backbone.output`"
@@ -37,7 +49,53 @@ def backbone_path(model: keras.Model, backbone: keras.Layer | str | None) -> lis
     return path
 
 
-def _search(parent: keras.Layer, wanted: keras.Layer) -> list[int] | None:
+def find_backbone(model: keras.Model, named: keras.Layer | str | None = None) -> list[int] | None:
+    """The path from the task model to the backbone that is `named`, or else to a known one."""
+    task = unwrapped(model)
+    if named is not None:
+        return backbone_path(task, named)
+    known = [model._backbone()] if isinstance(model, backend.Steps) else []
+    presets = [layer for layer in task.layers if isinstance(layer, Backbone)]
+    candidates = [*known, None, *presets * (len(presets) == 1)]  # None stands for `.backbone`.
+    paths = (backbone_path(task, candidate, required=False) for candidate in candidates)
+    return next((path for path in paths if path is not None), None)
+
+
+def declared_inputs(model: keras.Model) -> dict[str, Shape]:
+    """The shapes that a Functional or Sequential model fixes, by their keys in a batch."""
+    inputs = getattr(model, "inputs", None) or []
+    if isinstance(model, keras.Function) and isinstance(model.input, Mapping):
+        return {key: tuple(tensor.shape) for key, tensor in model.input.items()}
+    if len(inputs) == 1:
+        return {"image": tuple(inputs[0].shape)}
+    return {tensor.name: tuple(tensor.shape) for tensor in inputs}
+
+
+def built_inputs(model: keras.Model) -> dict[str, Shape]:
+    """Those, or else the shapes that it was first called on."""
+    shapes = declared_inputs(model) or (model.get_build_config() or {}).get("input_shape") or {}
+    return dict(shapes) if isinstance(shapes, Mapping) else {"image": shapes}
+
+
+def square_side(shape: Shape | None) -> int | None:
+    """Of a batch of images, if it is fixed."""
+    return (
+        int(shape[1]) if shape and len(shape) == 4 and shape[1] == shape[2] and shape[1] else None
+    )
+
+
+def declared_image_size(model: keras.Model, path: Sequence[int] | None) -> int | None:
+    """The side of the images that the model, or the backbone at `path`, says it takes."""
+    backbone = layer_at(model, path or [])
+    sides = (
+        square_side(declared_inputs(model).get("image")),
+        getattr(backbone, "image_size", None),
+        square_side(declared_inputs(backbone).get("image")),
+    )
+    return next((int(side) for side in sides if side), None)
+
+
+def _search(parent: keras.Layer, wanted: object) -> list[int] | None:
     if parent is wanted:
         return []
     for index, child in enumerate(parent.layers if isinstance(parent, keras.Model) else ()):
@@ -83,6 +141,13 @@ def _takes_a_tensor(model: keras.Model, image_shape: Shape) -> bool:
     except Exception:  # How it fails is up to its code and the backend.
         return False
     return True
+
+
+def keys_for(model: keras.Model, batch: Mapping[str, Tensor]) -> Any:
+    """`input_keys`, for a built model and a batch of tensors. This package's take any dict."""
+    if isinstance(model, backend.Steps):
+        return None
+    return input_keys(model, {name: (None, *tensor.shape[1:]) for name, tensor in batch.items()})
 
 
 def pick(batch: Mapping[str, Tensor], keys: Any) -> Any:

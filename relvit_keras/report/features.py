@@ -13,7 +13,7 @@ from sklearn.manifold import TSNE
 from relvit_keras.errors import InputError
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable, Sample, sample_of, unit_length
-from relvit_keras.training.run import Run
+from relvit_keras.runs.run import Run
 
 _COLOURS = [*colormaps["tab20"](range(0, 20, 2)), *colormaps["tab20"](range(1, 20, 2))]
 _MATCHES = 8

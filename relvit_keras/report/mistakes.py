@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.special import expit, softmax
 
-from relvit_keras.data.records import Record, multi_hot
+from relvit_keras.data.tables.records import Record, multi_hot
 from relvit_keras.errors import require_positive
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable, sample_of
-from relvit_keras.training.run import Run
+from relvit_keras.runs.run import Run
 
 _COLUMNS = 4
 
@@ -25,7 +24,7 @@ def worst_mistakes(run: Run, count: int = 8) -> list[Mistake]:
     """Rows whose best guess is wrong, by how far it scores above the best right one."""
     require_positive(count=count)
     sample = sample_of(run)
-    scores = softmax(sample.logits, axis=1) if run._answers_questions else expit(sample.logits)
+    scores = sample.label_scores
     is_right = multi_hot(sample.rows, run.labels)
     gaps = scores.max(axis=1) - (scores * is_right).max(axis=1)
     # With no label, a low best score is no mistake.

@@ -22,8 +22,8 @@ from relvit_keras.report.routing import plot_routing
 from relvit_keras.report.sample import NotApplicable, sample_of
 from relvit_keras.report.scores import final_scores, plot_scores
 from relvit_keras.report.training import plot_dictionary, plot_losses
-from relvit_keras.training.run import Run
-from relvit_keras.training.writing import replacing
+from relvit_keras.runs.run import Run, contents_of
+from relvit_keras.writing import replacing
 
 _PLOTS = {
     "losses": plot_losses,
@@ -43,6 +43,7 @@ def write_report(run: Run) -> Path:
 
     A part that needs a missing file, such as an image or the checkpoint, gives the cause instead.
     """
+    contents = contents_of(run)
     parts: dict[str, Any] = {}
     faults: dict[str, list[str]] = {}
 
@@ -64,14 +65,14 @@ def write_report(run: Run) -> Path:
 
     page = _TEMPLATES.get_template("page.html").render(
         parts,
-        name=run._folder.path.resolve().name,
+        name=contents.folder.path.resolve().name,
         settings={name: value for name, value in asdict(run.settings).items() if value is not None},
-        metric="accuracy" if run._answers_questions else "mAP",
+        metric=contents.task.metric_title,
         faults=faults,
     )
-    with replacing(run._folder.report) as partial:
+    with replacing(contents.folder.report) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
-    return run._folder.report
+    return contents.folder.report
 
 
 def _scores(run: Run) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _scores(run: Run) -> dict[str, Any]:
     }
     return {
         "splits": headlines(results) | class_lists,
-        "blind": headlines(results, "question_only" if run._answers_questions else "chance"),
+        "blind": headlines(results, contents_of(run).task.blind_metric),
         "by_class": by_class,
         "labels": sorted(set().union(*by_class.values())),
     }
@@ -98,8 +99,9 @@ def _mistakes(run: Run) -> list[dict[str, Any]]:
         image.save(file := io.BytesIO(), "PNG")
         return _data_url("image/png", file)
 
+    has_pixels = contents_of(run).source.has_pixels
     return [
-        {"picture": None if run.settings.regions else picture(mistake.row), **mistake._asdict()}
+        {"picture": picture(mistake.row) if has_pixels else None, **mistake._asdict()}
         for mistake in worst_mistakes(run)
     ]
 

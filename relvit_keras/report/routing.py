@@ -1,7 +1,6 @@
 """A question's parse tree beside the routing that it carved: Figure 4 of the LR-Capsule paper."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,41 +9,26 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from relvit_keras.choices import ROUTED_MODELS
-from relvit_keras.data.records import Record
+from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import InputError
-from relvit_keras.language.words import split_words
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable, sample_of
-from relvit_keras.training.run import Run
+from relvit_keras.runs.run import Run, contents_of
+from relvit_keras.tasks.models import ROUTED_MODELS
+from relvit_keras.tasks.questions import encoded, words_of
 
 _READABLE_WORDS = 12
 
 
 def routings(run: Run, rows: Sequence[Record]) -> tuple[NDArray[Any], list[NDArray[Any]]]:
     """The rows' layouts, and each layer's routing as (rows, regions or 1, K, K')."""
-    from keras import ops
+    from relvit_keras.models import answering
 
-    from relvit_keras.layers.routing import RoutedLayer
-
-    def record(outputs: Any, totals: Any, weights: Any, *rest: Any) -> Any:
-        routing = ops.convert_to_numpy(weights).mean(axis=-1)
-        found.append(routing.reshape(len(rows), -1, *routing.shape[-2:]))
-        return outputs(totals, weights, *rest)
-
-    found: list[NDArray[Any]] = []
-    questions = [row.question or "" for row in rows]
-    batch = run.model.encoder.encode(questions, run._trees(questions, [row.heads for row in rows]))
-    features = run._viewer.features(run.model, [row.image for row in rows])
-    layers: list[Any] = [x for x in run.model._flatten_layers() if isinstance(x, RoutedLayer)]
-    for layer in layers:
-        vars(layer)["_outputs"] = partial(record, layer._outputs)
-    try:
-        run.model(batch | {"features": features}, training=False)
-    finally:
-        for layer in layers:
-            del vars(layer)["_outputs"]
-    return batch["layout"], found
+    contents = contents_of(run)
+    queries = contents.task.queries(rows)
+    batch = encoded(contents.predictor, queries)
+    found = answering.routings(run.model, batch | contents.source.inputs(run.model, queries.images))
+    return batch["layout"], [each.reshape(len(rows), -1, *each.shape[-2:]) for each in found]
 
 
 def plot_routing(run: Run, image: str | None = None, question: str | None = None) -> Figure:
@@ -62,16 +46,16 @@ def plot_routing(run: Run, image: str | None = None, question: str | None = None
     if (image is None) != (question is None):
         raise InputError("give both an image and a question, or neither")
     if image is None:
-        row = min(sample_of(run).rows, key=lambda row: abs(len(_words(row)) - _READABLE_WORDS))
+        row = min(sample_of(run).rows, key=lambda row: abs(len(words_of(row)) - _READABLE_WORDS))
     else:
         row = Record(str(image), (), (), "", question=question)
     (layout,), layers = routings(run, [row])
-    words = _words(row)[: layout.shape[1]]
+    words = words_of(row)[: layout.shape[1]]
 
     figure, (scene, tree, routed) = panels(3.8, columns=3, width_ratios=[1, 2, 2])
     scene.set_axis_off()
-    if not run.settings.regions:
-        scene.imshow(run._viewer.pixels([row.image])[0] / 255)
+    if (source := contents_of(run).source).has_pixels:
+        scene.imshow(source.pixels([row.image])[0] / 255)
     scene.set_title(plain(row.question or "", 28, 4), size="medium")
     _draw_tree(tree, layout[:, : len(words)])
     _draw_routing(routed, [layer[0].mean(axis=0) for layer in layers], layout[0, : len(words)] >= 0)
@@ -84,10 +68,6 @@ def plot_routing(run: Run, image: str | None = None, question: str | None = None
     tree.set_yticks(levels, [f"layer {level}" if level else "words" for level in levels])
     routed.set_yticks([])
     return figure
-
-
-def _words(row: Record) -> list[str]:
-    return split_words(row.question or "")
 
 
 def _draw_tree(panel: Any, layout: NDArray[Any]) -> None:

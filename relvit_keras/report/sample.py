@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relvit_keras.data.concepts import with_question_concepts
-from relvit_keras.data.records import TRAIN, Record
+from relvit_keras.data.tables.records import TRAIN, Record
 from relvit_keras.errors import InputError
-from relvit_keras.training.run import Run
+from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.evaluation import evaluate
+from relvit_keras.runs.run import Run, contents_of
 
 _ROWS, _BATCH = 512, 32
 _samples: WeakKeyDictionary[Run, "Sample"] = WeakKeyDictionary()
@@ -26,46 +27,53 @@ class NotApplicable(InputError):
 def sample_of(run: Run) -> "Sample":
     """One for each run, so that its plots share the work."""
     if run not in _samples:
-        _samples[run] = Sample(proxy(run))
+        _samples[run] = Sample(contents_of(run))
     return _samples[run]
 
 
 class Sample:
-    def __init__(self, run: Run) -> None:
-        self._run, table = run, run._own_rows
+    def __init__(self, run: Contents) -> None:
+        self._run, table = run, run.rows
         rows = [row for row in table.records if row.split != TRAIN] or list(table.records)
         self.rows = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))[:_ROWS]]
-        run._viewer.require(table, self.rows)
+        run.source.require(table, self.rows)
+
+    @cached_property
+    def has_tokens(self) -> bool:
+        return self._run.source.has_pixels and self._run.backbone_of(self._run.model) is not None
 
     def pixels(self, rows: Sequence[Record]) -> NDArray[np.float32]:
-        if self._run.settings.regions:
+        if not self._run.source.has_pixels:
             raise NotApplicable("this run reads region features, and has no pixels")
-        return self._run._viewer.pixels([row.image for row in rows])
+        return self._run.source.pixels([row.image for row in rows])
 
     def tokens(self, rows: Sequence[Record]) -> NDArray[np.float32]:
         """The backbone's, (rows, N, C)."""
+        from keras import ops
+
         pixels = self.pixels(rows)
-        tokens = np.asarray(self._run.model.backbone.predict_on_batch(pixels), np.float32)
+        if not self.has_tokens:
+            raise NotApplicable("this run's model names no backbone")
+        backbone = self._run.backbone_of(self._run.model)
+        call = getattr(backbone, "predict_on_batch", lambda x: backbone(ops.convert_to_tensor(x)))
+        tokens = np.asarray(ops.convert_to_numpy(call(pixels)), np.float32)
         return tokens.reshape(len(rows), -1, tokens.shape[-1])
 
     @cached_property
-    def logits(self) -> NDArray[Any]:
-        images, heads = [row.image for row in self.rows], [row.heads for row in self.rows]
-        questions = [row.question for row in self.rows if row.question is not None] or None
-        found = dict(self._run._logits(images, questions, heads, self._run._viewer, "Predicting"))
-        return np.stack([found[index] for index in range(len(images))])
+    def label_scores(self) -> NDArray[Any]:
+        """(rows, labels), from 0 to 1."""
+        predictor = self._run.predictor
+        return predictor.scores(self._run.task.all_outputs(predictor, self.rows, "Predicting"))
 
     @cached_property
     def concepts(self) -> dict[str, set[str]]:
         """Each image's, from all of its rows. In a run that has none, the answers stand in."""
         wanted = {row.image for row in self.rows}
         found: dict[str, set[str]] = defaultdict(set)
-        table = self._run._own_rows
-        rows = tuple(replace(row, split=TRAIN) for row in table.records if row.image in wanted)
-        if table.has_questions and table.concepts and not any(row.concepts for row in rows):
-            own = replace(table, records=rows)  # Only training rows got theirs from the questions.
-            parser = self._run.settings.parser
-            rows = with_question_concepts(own, table.concepts, parser=parser).records
+        table = self._run.rows
+        own = tuple(replace(row, split=TRAIN) for row in table.records if row.image in wanted)
+        parser = self._run.settings.parser
+        rows = self._run.task.concepts_of_rows(table, replace(table, records=own), parser).records
         has_concepts = any(row.concepts for row in rows)
         for row in rows:
             found[row.image].update(row.concepts if has_concepts else row.labels)
@@ -74,7 +82,7 @@ class Sample:
     @cached_property
     def scores(self) -> dict[str, dict[str, Any]]:
         """Over all held-out rows."""
-        return self._run.evaluate()
+        return evaluate(self._run, None)
 
     @cached_property
     def images(self) -> list[Record]:

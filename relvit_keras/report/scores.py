@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 from relvit_keras.jsonfile import read_json
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable, sample_of
-from relvit_keras.training.run import Run
+from relvit_keras.runs.run import Run, contents_of
 
 _CLASSES = 40
 _VERDICT_COLOURS = {"better": "tab:green", "worse": "tab:red"}
 
 
 def final_scores(run: Run) -> dict[str, dict[str, Any]]:
-    stored = run._folder.metrics
+    stored = contents_of(run).folder.metrics
     return read_json(stored) if stored.exists() else sample_of(run).scores
 
 
@@ -36,7 +36,7 @@ def plot_scores(run: Run) -> Figure:
         marks += panel.plot(values, range(len(labels)), "osD^v"[index % 5], alpha=0.7)
     panel.set_yticks(range(len(labels)), list(map(plain, labels)))
     panel.set(xlim=(-2, 102), ylim=(len(labels), -1))
-    panel.set_xlabel("accuracy, %" if run._answers_questions else "average precision, %")
+    panel.set_xlabel(f"{contents_of(run).task.class_metric_title}, %")
     panel.grid(axis="y", alpha=0.3)
     figure.legend(marks, list(map(plain, splits)), loc="outside right upper", frameon=False)
     return figure

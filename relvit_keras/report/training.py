@@ -6,15 +6,15 @@ from matplotlib.ticker import MaxNLocator
 
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable
+from relvit_keras.runs.run import Run, contents_of
 from relvit_keras.training.checkpoint import read_dictionary_writes
-from relvit_keras.training.run import Run
 
 _NAMED_CONCEPTS = 40
 
 
 def plot_losses(run: Run) -> Figure:
     """The task's loss and score in each epoch, and any auxiliary losses."""
-    history = run._folder.read_history()
+    history = contents_of(run).folder.read_history()
     logged = list(history[0])
     groups = {
         "Task loss": ["task_loss" if "task_loss" in logged else "loss", "val_loss"],
@@ -37,10 +37,14 @@ def plot_losses(run: Run) -> Figure:
 
 def plot_dictionary(run: Run) -> Figure:
     """How often each concept was written, beside the size of its queue."""
-    concepts = run._folder.read_manifest().concepts
+    contents = contents_of(run)
+    concepts = contents.manifest.concepts
     if not run.settings.uses_concepts:
         raise NotApplicable("this run trained with no dictionary")
-    writes, queue_size = read_dictionary_writes(run._folder.checkpoint, len(concepts))
+    queues = (contents.facts.relvit or {}).get("num_concepts", len(concepts))
+    writes, queue_size = read_dictionary_writes(contents.folder.checkpoint, queues)
+    concepts = concepts[:queues]  # A user's own `RelViT` may have more queues, or fewer.
+    writes = writes[: len(concepts)]
     order = np.argsort(-writes, kind="stable")
     figure, (panel,) = panels(3.2)
     if len(concepts) <= _NAMED_CONCEPTS:

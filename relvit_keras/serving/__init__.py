@@ -1,15 +1,8 @@
-"""SavedModels for TF Serving, and a client for the server."""
+"""SavedModels for TF Serving, and a client for the server.
 
-from typing import TYPE_CHECKING
+`__init__.pyi` lists the public names, which load on first use.
+"""
 
-from relvit_keras._lazy import lazy_exports
+from relvit_keras._lazy import attach
 
-if TYPE_CHECKING:
-    from relvit_keras.serving.client import Client
-    from relvit_keras.serving.exporting import export
-    from relvit_keras.serving.protocol import ServingError
-
-__all__ = ["Client", "ServingError", "export"]
-__getattr__ = lazy_exports(
-    __name__, {"Client": "client", "ServingError": "protocol", "export": "exporting"}
-)
+__getattr__, __dir__ = attach(__name__, __file__)

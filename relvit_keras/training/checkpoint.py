@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from relvit_keras.backend.fine_tuning import FACTORS
 from relvit_keras.errors import InputError
-from relvit_keras.training.writing import replacing
+from relvit_keras.writing import replacing
 
 State = dict[str, NDArray[Any]]
 
@@ -59,9 +60,13 @@ def read_place(path: Path) -> Place:
 
 
 def restore_checkpoint(path: Path, model: keras.Model) -> None:
+    if not model.optimizer.built:  # TensorFlow leaves that to a plain Keras model's first step.
+        model.optimizer.build(model.trainable_variables)
     state = _state(model)
     with _open(path) as file:
         stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        if FACTORS not in stored:  # Release 0.1.0 had none.
+            state.pop(FACTORS, None)
         if stored != {name: tuple(variable.shape) for name, variable in state.items()}:
             raise InputError(f"{path}: it was saved from a model or optimizer of another shape")
         for name, variable in state.items():
@@ -82,8 +87,11 @@ def read_dictionary_writes(path: Path, concepts: int) -> tuple[NDArray[Any], int
 
 
 def _state(model: keras.Model) -> dict[str, keras.Variable]:
-    parts = {"model": model.variables, "optimizer": model.optimizer.variables}
-    return {f"{part}/{i}": v for part, variables in parts.items() for i, v in enumerate(variables)}
+    # The factors go by name, so that the other variables keep the numbers that they always had.
+    named = {v.name: v for v in model.optimizer.variables if v.name == FACTORS}
+    numbered = [v for v in model.optimizer.variables if v.name not in named]
+    parts = {"model": model.variables, "optimizer": numbered}
+    return named | {f"{part}/{i}": v for part, some in parts.items() for i, v in enumerate(some)}
 
 
 @contextmanager

@@ -1,27 +1,29 @@
 """Several variants, each trained over the same seeds."""
 
+import logging
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from relvit_keras.data.records import TRAIN, VAL, Table
+from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 from relvit_keras.metrics.paired import paired_difference, spread
 from relvit_keras.metrics.parts import headlines
-from relvit_keras.training.folder import RunFolder
+from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.evaluation import score_split
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.run import load_run
+from relvit_keras.settings import Settings, names_with
+from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training.launch import launch
-from relvit_keras.training.run import load_run
-from relvit_keras.training.settings import Settings
-from relvit_keras.training.writing import write_json
+from relvit_keras.writing import write_json
 
-# These decide which rows each update sees, and how many updates there are.
-_SHARED = ("epochs", "batch_size", "balance", "seed")
+_log = logging.getLogger(__name__)
 
 
 def compare(
@@ -55,7 +57,7 @@ def compare(
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for seed in numbers:
         for name, settings in variants.items():
-            print(f"{name}, seed {seed}", file=sys.stderr)
+            _log.info(f"{name}, seed {seed}")
             folder = RunFolder(Path(out, name, f"seed-{seed}"))
             seeded = replace(settings, seed=seed)
             launch(table, seeded, folder.path, resume=True, skip_bad_images=skip_bad_images)
@@ -65,7 +67,7 @@ def compare(
 
     baseline = next(iter(variants))
     result = {
-        "metric": "accuracy" if table.has_questions else "map",
+        "metric": task_of(table).metric,
         "baseline": baseline,
         "seeds": numbers,
         "seconds": {name: mean(times) for name, times in seconds.items()},
@@ -83,12 +85,14 @@ def _require_comparable(table: Table, variants: Mapping[str, Settings], seeds: i
             raise InputError(f"a variant's name is also a folder's; {name!r} won't do")
     table.rows(TRAIN)
     filled = {name: settings.for_table(table) for name, settings in variants.items()}
-    for setting in _SHARED:
+    # These decide which rows each update sees, and how many updates there are.
+    for setting in names_with(compare="equal"):
         values = {name: getattr(settings, setting) for name, settings in filled.items()}
         if len(set(values.values())) > 1:
             raise InputError(f"the variants must share their {setting}; got {values}")
-    if any(one.init_from or one.distribute or one.patience for one in filled.values()):
-        raise InputError("a comparison takes no init_from, distribute or patience")
+    for setting in names_with(compare="never"):
+        if any(getattr(one, setting) for one in filled.values()):
+            raise InputError(f"a comparison takes no {setting}")
     # Left to the defaults, a question model's backbone trains only where it has an auxiliary loss.
     unset = [filled[name] for name, given in variants.items() if given.trainable_blocks is None]
     if len({(one.backbone, one.trainable_blocks) for one in unset}) > len(
@@ -101,8 +105,8 @@ def _scores(folder: RunFolder, validation_only: bool) -> dict[str, float]:
     if folder.metrics.exists() and folder.metrics.stat().st_mtime >= folder.model.stat().st_mtime:
         results = read_json(folder.metrics)
     elif validation_only:
-        run = load_run(folder.path)
-        results = {VAL: run._score(run._own_rows.rows(VAL), "Scoring val")}
+        contents = Contents(folder)
+        results = {VAL: score_split(contents, contents.rows, VAL)}
     else:
         results = load_run(folder.path).record_metrics()
     return headlines({VAL: results[VAL]} if validation_only else results)

@@ -1,7 +1,7 @@
 """Training on several devices."""
 
+import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +10,8 @@ import keras
 from relvit_keras import backend
 from relvit_keras.choices import HOST_COUNT
 from relvit_keras.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -29,5 +31,5 @@ def distribute() -> Iterator[bool]:
         )
     with backend.devices.distribute():
         count = backend.devices.count()
-        print(f"Training on {count} device{'s' * (count > 1)}.", file=sys.stderr)
+        _log.info(f"Training on {count} device{'s' * (count > 1)}.")
         yield backend.devices.process() == 0

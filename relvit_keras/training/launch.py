@@ -1,47 +1,146 @@
 """From a table and settings to a trained run: the quick refusals first, then the backend."""
 
-import sys
+import logging
+import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from relvit_keras.backbones.sources import token_shape
-from relvit_keras.data.checks import require_class_count, require_trainable, table_warnings
-from relvit_keras.data.records import Table
-from relvit_keras.training.folder import RunFolder
-from relvit_keras.training.preflight import require_parser, require_room, with_concepts
-from relvit_keras.training.settings import Settings
+from relvit_keras.backbones.families import token_shape
+from relvit_keras.data.tables.checks import require_class_count, require_trainable
+from relvit_keras.data.tables.reading import load_table
+from relvit_keras.data.tables.records import Table, terms
+from relvit_keras.errors import InputError
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.run import Run
+from relvit_keras.settings import DECLARED, Settings, is_given
+from relvit_keras.tasks.lookup import task_of
+from relvit_keras.tasks.models import MODELS
+from relvit_keras.tasks.tables import table_warnings
+from relvit_keras.training.inheritance import inherit, with_stored_model
+from relvit_keras.training.parts import Parts
+from relvit_keras.training.preflight import require_room
+
+if TYPE_CHECKING:
+    import keras
+
+_log = logging.getLogger(__name__)
+_NO_PARTS = Parts()
+
+
+def train(
+    table: Table | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    settings: Settings | None = None,
+    *,
+    model: "keras.Model | None" = None,
+    backbone: "keras.Layer | str | None" = None,
+    encoder: QuestionEncoder | None = None,
+    optimizer: "keras.Optimizer | str | None" = None,
+    loss: Any = None,
+    callbacks: "Iterable[keras.callbacks.Callback]" = (),
+    resume: bool = False,
+    skip_bad_images: bool = False,
+) -> Run:
+    """What `relvit train` does: check the table, train, keep the best epoch, and score it.
+
+    It reports its progress through `logging`, at the level `INFO`.
+
+    Args:
+        table: A table's path, or the result of `data.load_table`.
+        out: The run folder. It must be new or empty, unless you `resume`.
+        settings: The command's flags. Leave out those that your own model, optimizer or loss
+            decide: the run takes them from there, and refuses one that says otherwise.
+        model: Any Keras model from pixels, 0 to 255, to an output for each of `table.labels`; bare,
+            or inside `RelViT`. By default the settings choose one of this package's.
+        backbone: With `model`, its sub-model that maps pixels to tokens, or that layer's name.
+            RelViT guides it, and it takes the backbone's learning rate. Without `model`, a Keras
+            model for the package's head to stand on.
+        encoder: For your own question model, what makes its `"question"` and `"layout"`.
+        optimizer: By default the one that `model` is compiled with, or `fine_tuning_optimizer`.
+        loss: Likewise, or else the task's own. The targets have a column for each label.
+        callbacks: For `fit`.
+        resume: Continue the run in `out`, if there is one. Repeat its other arguments.
+        skip_bad_images: As for `data.require_trainable`.
+
+    Returns:
+        The run, as `load_run` would open it. Its model is that of the best epoch, while `model`
+        is left with the last epoch's weights.
+    """
+    settings, folder = settings or Settings(), Path(out)
+    if not isinstance(table, Table):
+        table = load_table(table, seed=settings.seed)
+    parts = Parts(model, backbone, encoder, optimizer, loss, tuple(callbacks))
+    if settings.init_from:
+        if parts.brings_weights:
+            raise InputError("init_from brings a model of its own; leave out model and backbone")
+        given = [name for name in DECLARED if is_given(settings, name, table)]
+        settings = inherit(settings, folder, given)
+    is_first = launch(table, settings, folder, resume, skip_bad_images, parts)
+
+    from relvit_keras.models.files import own_classes
+
+    run = Run(folder, own_classes(model or backbone) if parts.brings_weights else None)
+    if is_first:
+        run.record_metrics()
+    return run
 
 
 def launch(
-    table: Table, given: Settings, out: Path, resume: bool = False, skip_bad_images: bool = False
+    table: Table,
+    given: Settings,
+    out: Path,
+    resume: bool = False,
+    skip_bad_images: bool = False,
+    parts: Parts = _NO_PARTS,
 ) -> bool:
-    """Returns whether this process keeps the run."""
+    """Train what is left of the run in `out`. Returns whether this process keeps the run."""
     RunFolder(out).require_free(table, resume)
     require_class_count(table)
-    settings = given.for_table(table)
+    if given.regions:
+        raise InputError("region features are for scripts: use rk.training.Experiment")
+    parts = with_stored_model(parts, given, table, out)
+    if parts.brings_settings:
+        from relvit_keras.training.adoption import adopt
+
+        parts, given = adopt(parts, given, table)
+    if parts.model is None and given.model not in (None, *MODELS):
+        raise InputError(f"the model {given.model!r} is your own; pass it as model=")
+    table = _checked(table, given, out, skip_bad_images, parts)
+
+    from relvit_keras.training.assembly import assemble
+    from relvit_keras.training.experiment import Experiment, fit
+
+    with Experiment(out, table, given, resume) as experiment:
+        if not experiment.finished:
+            steps = experiment.steps_per_epoch * experiment.settings.epochs
+            model = assemble(table, experiment.settings, parts, steps, out)
+            fit(experiment, model, parts.callbacks, backbone=parts.backbone, encoder=parts.encoder)
+    return experiment.is_first
+
+
+def _checked(
+    table: Table, given: Settings, out: Path, skip_bad_images: bool, parts: Parts
+) -> Table:
+    """The rows to train on, with their concepts. The cheapest checks come first."""
+    task, settings = task_of(table), given.for_table(table)
     # It refuses a size that doesn't suit. Another run's backbone is in its model, not at its name.
-    shape = None if settings.init_from else token_shape(settings.backbone, settings.image_size)
+    is_named = not (settings.init_from or parts.brings_weights)
+    shape = token_shape(settings.backbone, settings.image_size) if is_named else None
     require_room(table, settings, shape)
-    require_parser(table, settings)
+    task.require_ready(table, settings)
     table = require_trainable(table, skip_bad_images=skip_bad_images)
     settings = given.for_table(table)
-    table = with_concepts(table, settings)
+    table = task.with_concepts(table, settings)
     require_room(table, settings, shape)
-    RunFolder(out).require_same(table, settings)
-    for reason in table.left_out:
-        print(f"left out: {reason}", file=sys.stderr)
-    for warning in table_warnings(table):
-        print(f"warning: {warning}", file=sys.stderr)
-    print(_plan(table, settings), file=sys.stderr)
-
-    from relvit_keras.training.train import train
-
-    return train(table, settings, out, resume)
-
-
-def _plan(table: Table, settings: Settings) -> str:
+    RunFolder(out).require_same(table, given)
+    for message in (*(f"left out: {reason}" for reason in table.left_out), *table_warnings(table)):
+        _log.warning(message)
     rows = ", ".join(f"{len(table.rows(split)):,} {split}" for split in table.splits)
-    return (
-        f"{len(table.labels)} {'answers' if table.has_questions else 'labels'}; rows: {rows}. "
-        f"Training {settings.model} on {settings.backbone} at {settings.image_size} px for "
-        f"{settings.epochs} epochs, with aux {settings.aux}."
+    _log.info(
+        f"{len(table.labels)} {terms(table).labels}; rows: {rows}. Training {settings.model} on "
+        f"{settings.backbone} at {settings.image_size} px for {settings.epochs} epochs, with aux "
+        f"{settings.aux}."
     )
+    return table

@@ -1,9 +1,10 @@
 """The callback that keeps a run folder."""
 
+import logging
 import os
-import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,28 @@ import keras
 import numpy as np
 
 from relvit_keras.backend import devices
-from relvit_keras.data.epochs import Epochs
-from relvit_keras.data.records import VAL, Table
+from relvit_keras.backend.base import FitWatcher
+from relvit_keras.backend.fine_tuning import fine_tuning_in
+from relvit_keras.data.batching.epochs import Epochs
+from relvit_keras.data.tables.records import VAL, Table
 from relvit_keras.errors import InputError
-from relvit_keras.models.wrapping import unwrapped
+from relvit_keras.models.wrapping import built_inputs, square_side, unwrapped
 from relvit_keras.progress import progress
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.manifest import Manifest, new_manifest
+from relvit_keras.settings import Settings
+from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training import checkpoint
 from relvit_keras.training.checkpoint import Place
-from relvit_keras.training.folder import RunFolder
-from relvit_keras.training.settings import Settings
+from relvit_keras.training.description import RATES, Description
 from relvit_keras.training.stopping import Stopper
-from relvit_keras.training.writing import replacing, write_json
+from relvit_keras.writing import replacing, write_json
+
+_log = logging.getLogger(__name__)
 
 
-class RunRecorder(keras.callbacks.Callback):
-    """Writes a run folder while `fit` trains one of this package's models, and shows the progress.
+class RunRecorder(FitWatcher):
+    """Writes a run folder while `fit` trains, and logs each epoch. An `Experiment` makes its own.
 
     It saves a checkpoint after each epoch, every `settings.checkpoint_minutes`, and before Ctrl-C
     or SIGTERM takes effect. It saves the task model if `val_map` (for questions, `val_accuracy`) is
@@ -35,10 +43,13 @@ class RunRecorder(keras.callbacks.Callback):
     `initial_epoch=recorder.epochs.start`. If the table has no `val` rows, it needs no validation
     data, and keeps the last epoch's model.
 
+    As training begins, it takes from the model every setting that the model can tell, and raises
+    `InputError` if one that you gave says otherwise.
+
     Args:
         folder: New or empty, unless resuming. Nothing is written until training begins.
         table: What the model trains on.
-        settings: From `Settings.for_table`.
+        settings: What the model can't tell, such as the number of epochs and the framing.
         resume: Continue the run in `folder`, if there is one, from its checkpoint.
 
     Attributes:
@@ -50,11 +61,15 @@ class RunRecorder(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._folder = RunFolder(Path(folder))
-        self._table = table
+        self._table, self._given = table, settings
         self._settings = settings.for_table(table)
-        self._score = "val_accuracy" if table.has_questions else "val_map"
+        self._score = f"val_{task_of(table).metric}"
         self._folder.require_free(table, resume)
-        self._images_moved = self._folder.require_same(table, self._settings)
+        self._images_moved = self._folder.require_same(table, settings)
+        # A run of release 0.1.0 goes on under the settings that it began with, right or wrong.
+        self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
+        self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
+        self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
         self._found = self._stamp()
         self._place = Place([])
         if self._folder.checkpoint.exists():
@@ -67,24 +82,27 @@ class RunRecorder(keras.callbacks.Callback):
         last = done if self._out_of_patience() else self._settings.epochs or 0
         self.epochs = Epochs(done, last, self._place.batches)
 
+    def _before_fit(self, model: keras.Model, x: Any, until_the_end: ExitStack) -> None:
+        until_the_end.enter_context(self._held)
+        self._hints["image_side"] = _image_side(x)
+        if self._is_trusted and (rates := fine_tuning_in(getattr(model, "optimizer", None))):
+            rates.split_by_name()
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._writes = devices.process() == 0
+        manifest = None if self._is_trusted else self._describe()
         if self._folder.checkpoint.exists() and self._stamp() == self._found:
             checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
         # This waits for the other hosts, which must find the folder as this one did.
         self._stopper = Stopper(devices.from_all_hosts)
+        self._add_to_curves: Callable[[Any], None] | None = None
         if self._writes:
-            self.model._during_fit.enter_context(self._folder.locked())
-            if self._stamp() != self._found:
-                raise InputError(
-                    f"{self._folder.path}: another process has written there meanwhile"
-                )
-            if not self._folder.has_progress:
-                self._folder.create(self._table, self._settings, keras.backend.backend())
-            elif self._images_moved:
-                self._folder.write_rows(self._table, self._settings)
-        self.model._during_fit.enter_context(self._stopper.listening())
+            self._take_folder(manifest)
+        self._held.enter_context(self._stopper.listening())
         self._saved_at = time.monotonic()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._held.close()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._title = f"Epoch {epoch + 1}/{self._settings.epochs}"
@@ -124,6 +142,11 @@ class RunRecorder(keras.callbacks.Callback):
         self._bar.close()
         figures = {name: float(value) for name, value in logs.items()} | self._place.logs
         self._require_finite(figures.values(), "the loss")
+        if VAL in self._table.splits and self._score not in figures:
+            raise InputError(
+                f"{self._score} chooses the best epoch, and fit logged only {', '.join(figures)}. "
+                "Give it validation data, and compile with the metric from relvit_keras.metrics"
+            )
         state, seconds = self._finite_state(), round(self._seconds(), 1)
         history = [*self._place.history, {"epoch": epoch + 1, "seconds": seconds, **figures}]
         self._place = Place(history)
@@ -135,14 +158,46 @@ class RunRecorder(keras.callbacks.Callback):
                 with replacing(self._folder.model) as partial:
                     unwrapped(self.model).save(partial)
             write_json(self._folder.history, history)
+        if self._add_to_curves:
+            self._add_to_curves(history[-1])
 
         shown = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
         mark = "  (best)" * (is_best and VAL in self._table.splits)
-        print(f"{self._title}  {seconds:.0f} s  {shown}{mark}", file=sys.stderr)
+        _log.info(f"{self._title}  {seconds:.0f} s  {shown}{mark}")
         self._save(state)
         if self._out_of_patience():
-            print(f"No better {self._score} in {self._settings.patience} epochs.", file=sys.stderr)
+            _log.info(f"No better {self._score} in {self._settings.patience} epochs.")
             self.model.stop_training = True
+
+    def _describe(self) -> Manifest:
+        hints = dict(self._hints)
+        if not hints.get("image_side") and unwrapped(self.model) is not self.model:
+            # A wrapper is built by its first batch, whatever loads that.
+            hints["image_side"] = square_side(built_inputs(self.model).get("image"))
+        description = Description(self.model, self._table, self._given, **hints)
+        description.require_tables_labels()
+        self._settings = settings = description.settings()
+        facts, encoder = description.facts(settings), description.encoder
+        # Any other optimizer's rates are state, which the checkpoint holds.
+        ignored = () if fine_tuning_in(self.model.optimizer) else RATES
+        self._folder.require_same_model(settings, facts, ignored)
+        lays_out = bool(encoder and encoder.num_layers)
+        parser = task_of(self._table).parser_version(self._table, settings, lays_out)
+        return new_manifest(self._table, settings, facts, keras.backend.backend(), parser)
+
+    def _take_folder(self, manifest: Manifest | None) -> None:
+        if self._settings.tensorboard:
+            from relvit_keras.training.curves import writing_curves
+        self._held.enter_context(self._folder.locked())
+        if self._stamp() != self._found:
+            raise InputError(f"{self._folder.path}: another process has written there meanwhile")
+        if manifest and not self._folder.has_progress:
+            self._folder.create(self._table, manifest)
+        elif self._images_moved:
+            self._folder.write_rows(self._table, self._settings)
+        if self._settings.tensorboard:
+            curves = writing_curves(self._folder.tensorboard, self._place.history)
+            self._add_to_curves = self._held.enter_context(curves)
 
     def _save_if_due(self) -> None:
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -157,7 +212,7 @@ class RunRecorder(keras.callbacks.Callback):
         if self._stopper.asked:
             self._bar.close()
             if self._writes:
-                print(f"{self._folder.path} is saved. Go on with --resume.", file=sys.stderr)
+                _log.info(f"{self._folder.path} is saved. Go on with --resume, or resume=True.")
             self._stopper.stop()
 
     def _finite_state(self) -> checkpoint.State:
@@ -202,3 +257,11 @@ def _mean(before: Place, logs: Mapping[str, Any], batches: int) -> dict[str, flo
         name: share * float(value) + (1 - share) * before.logs.get(name, float(value))
         for name, value in logs.items()
     }
+
+
+def _image_side(x: Any) -> int | None:
+    """Of `fit`'s images, if they are arrays or a `tf.data.Dataset`."""
+    inputs = getattr(x, "element_spec", [x])
+    inputs = inputs[0] if isinstance(inputs, tuple | list) else inputs
+    images = inputs.get("image") if isinstance(inputs, Mapping) else inputs
+    return square_side(tuple(getattr(images, "shape", None) or ()))

@@ -5,9 +5,9 @@ import pytest
 import torch
 from keras import ops
 
-from relvit_keras.backbones import depthwise
-from relvit_keras.backbones.pvt import PVTv2
-from relvit_keras.backbones.pvt_attention import ReducedAttention
+from relvit_keras.backbones.pvt import depthwise
+from relvit_keras.backbones.pvt.attention import ReducedAttention
+from relvit_keras.backbones.pvt.model import PVTv2
 from tests.helpers import BACKEND, assert_all_close, compiled, gradients, to_numpy
 
 RNG = np.random.default_rng(0)

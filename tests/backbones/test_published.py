@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from relvit_keras.backbones import from_preset, sources
+from relvit_keras.backbones.families import token_shape
 from tests.backbones.checkpoints import random_images, transformers_tokens
 from tests.helpers import BACKEND, to_numpy
 
@@ -48,7 +49,7 @@ def test_gives_the_tokens_of_transformers(name, size, normalization):
     gap = np.abs(tokens - expected[:, -tokens.shape[1] :]).max()
     print(f"{name} on {BACKEND}: largest gap {gap:.1e}")
     assert gap < 1e-3
-    assert sources.token_shape(name, size) == tokens.shape[1:]
+    assert token_shape(name, size) == tokens.shape[1:]
 
 
 @once
@@ -74,4 +75,4 @@ def test_resnet18_equals_plain_pytorch():
 
     tokens = to_numpy(from_preset(name, 80)(images))
     np.testing.assert_allclose(tokens, x.flatten(2).transpose(1, 2), atol=1e-3)
-    assert sources.token_shape(name, 80) == tokens.shape[1:]
+    assert token_shape(name, 80) == tokens.shape[1:]

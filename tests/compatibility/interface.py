@@ -6,7 +6,6 @@ python -m tests.compatibility.interface    # Adds what is new to interface.txt, 
 import inspect
 import re
 import runpy
-import sys
 from argparse import ArgumentParser
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -24,7 +23,7 @@ STORED_RUN = Path(__file__).with_name("stored") / "0.1.0" / "run"
 MCAN_SIZES = {"embedding_dim": 5, "width": 32, "num_blocks": 4, "heads": 2, "dropout": 0.5}
 MCAN_SIZES |= {"feed_forward_units": 6, "pooled_units": 7}
 # Keras calls these, and sets their parameters.
-PROTOCOL = ("build", "compute_", "from_config", "get_", "on_", "save_own_")
+PROTOCOL = ("build", "compute_", "from_config", "get_", "load_own_", "on_", "save_own_")
 
 
 def promised():
@@ -36,8 +35,7 @@ def offered():
     for command in _parser_of(lambda: parse_arguments([]))._actions[-1].choices.items():
         lines.update(_flags(f"relvit {command[0]}", command[1]))
     for recipe in RECIPES.glob("[a-z]*.py"):
-        with patch.object(sys, "path", [str(RECIPES), *sys.path]):
-            parser = _parser_of(lambda: runpy.run_path(str(recipe), run_name="__main__"))  # noqa: B023
+        parser = _parser_of(lambda: runpy.run_path(str(recipe), run_name="__main__"))  # noqa: B023
         lines.update(_flags(f"recipes/{recipe.name}", parser))
     return {line for line in lines if not re.search(r"[.( ]_", line)}
 
@@ -58,6 +56,7 @@ def _attributes():
         ("models", rk.models.RUBi(answerers[0]), "task_model"),
         ("training", rk.load_run(STORED_RUN), "labels settings"),
         ("training", recorder, "epochs epochs.start"),
+        ("training", rk.training.Experiment(STORED_RUN / "absent", table), "is_first settings"),
     ]
     for package, instance, names in documented:
         for name in names.split():

@@ -8,7 +8,7 @@ import pytest
 from scipy.io import loadmat, savemat
 
 from relvit_keras.data import load_cogent, load_gqa, load_hico, load_vqa, load_vqa_cp, store_regions
-from relvit_keras.data.benchmarks.hico import class_lists
+from relvit_keras.datasets.hico import class_lists
 from relvit_keras.errors import InputError
 from tests import standins
 from tests.standins import read, write

@@ -4,9 +4,9 @@ from PIL import Image
 
 import relvit_keras as rk
 from relvit_keras.data import batches, load_table, prepare_image, store_features
-from relvit_keras.data.checks import table_warnings
 from relvit_keras.language import QuestionEncoder
-from relvit_keras.metrics.answers import BlindGuesser, summarize_answers
+from relvit_keras.tasks.answer_scores import BlindGuesser, summarize_answers
+from relvit_keras.tasks.tables import table_warnings
 from tests.helpers import small_backbone, to_numpy
 
 ENCODER = QuestionEncoder(["is", "what"], max_words=12, num_layers=2)
@@ -118,7 +118,7 @@ def test_a_frozen_backbone_runs_once_for_each_image(question_scenes, monkeypatch
         seen.append(len(pixels))
         return to_numpy(backbone(pixels))
 
-    monkeypatch.setattr("relvit_keras.data.features._BATCH_SIZE", 8)
+    monkeypatch.setattr("relvit_keras.data.stores.features._BATCH_SIZE", 8)
     monkeypatch.setattr(backbone, "predict_on_batch", run)
     with pytest.raises(KeyboardInterrupt):
         store_features(backbone, table, 8)

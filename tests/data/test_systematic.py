@@ -7,7 +7,7 @@ from PIL import Image
 
 import relvit_keras as rk
 from relvit_keras.data import Table, load_table, systematic_split
-from relvit_keras.data.records import Record
+from relvit_keras.data.tables.records import Record
 
 PAIRS = [f"{verb}:{thing}" for verb in "abc" for thing in "xyz"]
 

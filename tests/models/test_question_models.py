@@ -1,4 +1,4 @@
-import re
+from itertools import compress
 
 import keras
 import numpy as np
@@ -7,7 +7,6 @@ import pytest
 import relvit_keras as rk
 from relvit_keras.losses import AnswerLoss
 from relvit_keras.models import MCAN, LRCapsule, RelViT, RoutedMCAN, RUBi
-from relvit_keras.training.optimizers import _HEADS
 from tests.helpers import BACKEND, assert_all_close, random_batch, small_backbone, to_numpy, values
 
 QUESTIONS = ["is the ball red", "why", "", "is it a new word"]
@@ -137,9 +136,11 @@ def test_trains_inside_relvit_and_loads(kind, dtype, rubi, tmp_path):
 @every_model
 def test_all_but_the_backbone_train_at_the_heads_rate(kind):
     model = RUBi(tiny(kind, rk.backbones.from_preset("tiny_cnn", 16)))
-    slow = [weight for weight in model.weights if not re.fullmatch(_HEADS, weight.path)]
     assert model.built
-    assert set(map(id, slow)) == set(map(id, model.backbone.weights))
+    model.compile(optimizer := rk.training.fine_tuning_optimizer(1.0, 0.1, steps=9))
+    optimizer.build(model.trainable_weights)
+    slow = compress(model.trainable_weights, optimizer.in_backbone)
+    assert set(map(id, slow)) == set(map(id, model.backbone.trainable_weights))
 
 
 def test_rubi_masks_the_loss_in_training_alone():

@@ -1,9 +1,10 @@
 import runpy
+import shutil
 import sys
-import warnings
 
 import pytest
 
+from relvit_keras.cli.console import showing_messages
 from tests import standins
 from tests.helpers import ROOT
 
@@ -16,16 +17,21 @@ def downloads(test_data, tmp_path_factory):
     return {name: getattr(standins, kind)(data, root / name) for name, kind in layouts.items()}
 
 
+@pytest.fixture(autouse=True)
+def own_console(monkeypatch):
+    """A recipe takes these over for the rest of its process."""
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with showing_messages():
+        yield
+
+
 @pytest.fixture
 def recipe(downloads, monkeypatch, tmp_path):
-    """Runs a recipe in this process, where it can be watched, and returns its variables."""
-    monkeypatch.syspath_prepend(ROOT / "recipes")
+    """Runs a lone copy of a recipe in this process, and returns its variables."""
     monkeypatch.chdir(tmp_path)
-    for owner, name in ((sys, "excepthook"), (warnings, "showwarning")):  # Recipes set these.
-        monkeypatch.setattr(owner, name, getattr(owner, name))
 
     def run(script, data, *flags):
-        path = str(ROOT / "recipes" / script)
+        path = str(shutil.copy(ROOT / "recipes" / script, tmp_path))
         monkeypatch.setattr(sys, "argv", [path, str(downloads[data]), *map(str, flags)])
         return runpy.run_path(path, run_name="__main__")
 

@@ -54,7 +54,9 @@ def small_backbones(monkeypatch):
 
     def stand_in(name, image_size, trainable_blocks=None, *, load_weights, **_):
         assert name in BACKBONES and not load_weights
-        return small(trainable_blocks)
+        backbone = small(trainable_blocks)
+        backbone._source, backbone.image_size = name, image_size  # Or the run would refuse it.
+        return backbone
 
     monkeypatch.setattr(rk.backbones, "from_preset", stand_in)
 

@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +19,10 @@ class Stopped(Exception):
 
 @pytest.fixture
 def study(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(ROOT / "recipes")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
     def run(name, *flags):
-        path = str(ROOT / "recipes" / f"study_{name}.py")
+        path = str(shutil.copy(ROOT / "recipes" / f"study_{name}.py", tmp_path))
         monkeypatch.setattr(sys, "argv", [path, *map(str, flags)])
         runpy.run_path(path, run_name="__main__")
 

@@ -13,6 +13,7 @@ from scipy.spatial.distance import pdist
 import relvit_keras as rk
 from relvit_keras.report.mistakes import worst_mistakes
 from relvit_keras.report.sample import sample_of
+from relvit_keras.runs.run import contents_of
 from tests.helpers import to_numpy, train
 
 HOSTILE = "<script>alert(1)</script> $x^$ & 漢"
@@ -136,8 +137,12 @@ def test_mistakes_and_cosines_follow_from_the_models_outputs(odd_run):
 def test_words_are_measured_as_the_routing_sends_them(question_run):
     run = rk.load_run(question_run)
     shown = set().union(*sample_of(run).concepts.values())
-    assert shown and shown <= set(run._own_rows.concepts)  # The dictionary's, and not the answers.
-    assert isinstance(rk.report.plot_routing(run, run._own_rows.records[0].image, "Why?"), Figure)
+    assert shown and shown <= set(
+        contents_of(run).rows.concepts
+    )  # The dictionary's, and not the answers.
+    assert isinstance(
+        rk.report.plot_routing(run, contents_of(run).rows.records[0].image, "Why?"), Figure
+    )
     first = run.model.routed_feed_forward[0].capsules
     first.strength = 0
     first.unary_logits.bias.assign(1e4 * np.eye(first.num_capsules)[0])  # All to one capsule.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from relvit_keras import InputError
-from relvit_keras.serving.versions import add_version, config_advice
+from relvit_keras.serving.exporting.versions import add_version, config_advice
 from tests.helpers import ROOT
 
 
@@ -48,7 +48,7 @@ def test_a_failure_leaves_nothing(tmp_path):
 def test_a_kill_leaves_no_number(tmp_path):
     code = """
 import os, pathlib, signal, sys
-from relvit_keras.serving.versions import add_version
+from relvit_keras.serving.exporting.versions import add_version
 
 def die(path):
     path.mkdir()

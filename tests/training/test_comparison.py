@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from scipy import stats
 
 import relvit_keras as rk
 from relvit_keras.metrics.paired import paired_difference
@@ -13,8 +12,10 @@ FLAGS = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1, "--aux", "n
 
 def test_the_interval_is_that_of_a_paired_t_test():
     scores, baseline = [3, 5, 4.5, 9], [1, 4, 4, 6]
-    expected = stats.ttest_rel(scores, baseline).confidence_interval()
-    assert paired_difference(scores, baseline)["interval"] == pytest.approx(list(expected))
+    # The gaps have the mean 1.625 and the deviation 1.10868. A table gives t(0.975, 3) = 3.18245.
+    reach = 3.18245 * 1.10868 / 2
+    expected = pytest.approx([1.625 - reach, 1.625 + reach], abs=1e-4)
+    assert paired_difference(scores, baseline)["interval"] == expected
     assert paired_difference([1, 2], [11, 12.1])["verdict"] == "worse"
     assert paired_difference([1, 2], [1, 2])["verdict"] == "within noise"
     assert paired_difference([52, 62], [50, 60])["verdict"] == "untested"

@@ -22,7 +22,8 @@ def play(model, recorder, epochs):
     """Feed the recorder these (val_map, val_loss), with the epoch written into the model."""
     recorder.set_model(model)
     recorder.set_params({"steps": 1})
-    with ExitStack() as model._during_fit:
+    with ExitStack() as until_the_end:
+        recorder._before_fit(model, None, until_the_end)
         recorder.on_train_begin()
         for epoch, (val_map, val_loss) in enumerate(epochs):
             model.stop_training = False

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import relvit_keras as rk
-from relvit_keras.training.transfer import model_for
+from relvit_keras.tasks.transfer import model_for
 from tests.helpers import to_numpy
 
 FROZEN = "--epochs", 1, "--learning-rate", 1e-12, "--trainable-blocks", 0

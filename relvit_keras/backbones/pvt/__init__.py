@@ -1,0 +1,1 @@
+"""PVTv2, which KerasHub lacks."""

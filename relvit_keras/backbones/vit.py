@@ -1,0 +1,35 @@
+"""The vision transformer."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from relvit_keras.backbones.family import Blocks, Config, HubFamily, Resizing
+from relvit_keras.backbones.positions import resize_positions
+from relvit_keras.backbones.sources import require_multiple
+
+
+class ViT(HubFamily):
+    name, hub_class = "ViT", "ViTBackbone"
+
+    def token_shape(self, name: str, config: Config, image_size: int) -> tuple[int, int] | None:
+        match config:
+            case {"patch_size": int(patch), "hidden_size": int(width)}:
+                require_multiple(name, image_size, patch)
+                return (image_size // patch) ** 2, width
+        return None
+
+    def resizing(self, original: Any, config: Config, image_size: int) -> Resizing:
+        # KerasHub's converter ignores the checkpoint's epsilon.
+        changes = {"layer_norm_epsilon": config.get("layer_norm_eps", original.layer_norm_epsilon)}
+        return Resizing(changes, int(original.use_class_token), original.patch_size[0])
+
+    def positions(self, original: Any, grid_side: int) -> NDArray[Any]:
+        table = original.layers[1].position_embedding.embeddings.numpy()
+        return resize_positions(table, grid_side, int(original.use_class_token))
+
+    def block_groups(self, extractor: Any) -> Blocks:
+        encoder = extractor.get_layer("vit_encoder")
+        groups = [[block] for block in encoder.encoder_layers]
+        groups[-1].append(encoder.layer_norm)
+        return groups

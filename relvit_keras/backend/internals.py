@@ -1,0 +1,20 @@
+"""What the package needs of Keras that Keras keeps private."""
+
+import keras
+
+from relvit_keras._typing import Tensor
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and every layer inside it, parents first."""
+    return layer._flatten_layers()
+
+
+def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` itself made to be changed without a gradient."""
+    return layer._non_trainable_variables
+
+
+def compiled_loss(model: keras.Model, y: Tensor, outputs: Tensor, sample_weight: Tensor) -> Tensor:
+    """The loss given to `compile`, without the regularisers that `compute_loss` adds."""
+    return model._compile_loss(y, outputs, sample_weight)

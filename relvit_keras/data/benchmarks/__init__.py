@@ -1,1 +1,0 @@
-"""The papers' benchmarks, read as they are distributed. This needs no backend."""

@@ -1,0 +1,1 @@
+"""From a file to pixels, and random views of them."""

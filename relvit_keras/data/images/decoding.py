@@ -1,0 +1,118 @@
+"""From a file to pixels. Training and prediction both come through here."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from relvit_keras import limits
+from relvit_keras.choices import FRAMINGS, PADDING_LEVEL
+from relvit_keras.data.images.graphs import as_graph_op, is_symbolic
+from relvit_keras.data.images.pixel_limit import opened
+from relvit_keras.errors import InputError, require_choice
+from relvit_keras.progress import progress
+
+ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+
+def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray[np.float32]:
+    """An image as a model sees it outside training: upright RGB, (size, size, 3), 0 to 255.
+
+    Args:
+        image: A path, a Pillow image, or an array of pixels from 0 to 255. Inside
+            `tf.data.Dataset.map`, a tensor of a path or of pixels, which gives a tensor.
+        size: The side of the result.
+        framing: `"crop"` keeps the central square. `"squash"` keeps all, and distorts it.
+            `"pad"` keeps all in its shape, with grey on two sides.
+    """
+    require_choice("framing", framing, FRAMINGS)
+    if is_symbolic(image):
+        return as_graph_op(lambda one: prepare_image(one, size, framing), (size, size, 3), image)
+    picture = open_image(image)
+    if framing == "crop":
+        side = min(picture.size)
+        left, top = (picture.width - side) // 2, (picture.height - side) // 2
+        whole, picture = picture, Image.new("RGB", (side, side))
+        picture.paste(whole, (-left, -top))  # `crop` would apply Pillow's limit on pixels.
+    sides = [size, size]
+    if framing == "pad":
+        sides = [max(1, side * size // max(picture.size)) for side in picture.size]
+    # In floats, with no rounding between passes, so that other libraries can match it.
+    bands = [band.convert("F").resize(sides, Image.Resampling.BICUBIC) for band in picture.split()]
+    pixels = np.stack([np.asarray(band) for band in bands], axis=-1).clip(0, 255)
+    if framing != "pad":
+        return pixels
+    margins = [((size - side) // 2, (size - side + 1) // 2) for side in pixels.shape[:2]]
+    return np.pad(pixels, [*margins, (0, 0)], constant_values=PADDING_LEVEL)
+
+
+def prepare_images(images: Sequence[ImageLike], size: int, framing: str) -> NDArray[np.float32]:
+    with ThreadPoolExecutor() as pool:
+        return np.stack(list(pool.map(lambda image: prepare_image(image, size, framing), images)))
+
+
+def digest(image: str) -> str:
+    """Identifies a file by its content, which a copy or a move keeps."""
+    with open(image, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digests(images: Iterable[str]) -> dict[str, str]:
+    paths = list(dict.fromkeys(images))
+    with ThreadPoolExecutor() as pool:
+        found = list(progress(pool.map(digest, paths), "Hashing images", len(paths)))
+    return dict(zip(paths, found, strict=True))
+
+
+def open_image(image: ImageLike) -> Image.Image:
+    """Decode `image` whole, as upright 8-bit RGB."""
+    if isinstance(image, Image.Image):
+        return _upright_rgb(image)
+    if not isinstance(image, str | os.PathLike):
+        return _from_array(np.asarray(image))
+    try:
+        # Given a name, Pillow maps a TIFF into memory, and scrambles one that lies on its side.
+        with open(image, "rb") as file, opened(file) as picture:
+            picture.load()
+            exif = picture.getexif()
+            for tag in set(exif) - {ExifTags.Base.Orientation}:
+                del exif[tag]  # Turning writes them all anew, and fails on one of the wrong type.
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _upright_rgb(picture)
+    except UnidentifiedImageError as error:
+        raise InputError(f"{image}: not an image in a known format") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{image}: over {limits.PIXELS:,} pixels; scale the image down") from error
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise InputError(f"{image}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _upright_rgb(picture: Image.Image) -> Image.Image:
+    limits.require_pixels(*picture.size)
+    has_16_bits = picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM")
+    if picture.mode in ("I", "F") and not has_16_bits:
+        raise InputError("its 32-bit pixels have no set range; save it with 8 or 16 bits")
+    picture = ImageOps.exif_transpose(picture)
+    if has_16_bits:  # `convert` would clip these, not scale them.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:  # What lies under a clear pixel is often black, like the ink.
+        paper = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _from_array(pixels: NDArray[Any]) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[-1] == 1:
+        pixels = pixels[..., 0]
+    if pixels.ndim != 2 and pixels.shape[2:] not in ((3,), (4,)):
+        raise InputError(f"an image must be (H, W), (H, W, 3) or (H, W, 4); got {pixels.shape}")
+    if pixels.dtype.kind == "f" and 0 < pixels.max() <= 1:
+        raise InputError("pixels must run from 0 to 255; these seem to run from 0 to 1")
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32).round().clip(0, 255).astype(np.uint8)
+    return _upright_rgb(Image.fromarray(pixels))

@@ -1,0 +1,1 @@
+"""Features that are computed or converted once, and then memory-mapped."""

@@ -1,0 +1,101 @@
+"""A frozen backbone's output for each image, computed once and memory-mapped."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from relvit_keras.cache import cache_folder
+from relvit_keras.data.images.decoding import digests, prepare_images
+from relvit_keras.data.tables.records import TRAIN, VAL, Table
+from relvit_keras.errors import InputError, some_of
+from relvit_keras.progress import progress
+
+if TYPE_CHECKING:
+    import keras
+
+_FORMAT_VERSION = 1
+_BATCH_SIZE = 32
+_ONLY_NAMES = (
+    "name", "source", "shared_object_id", "inbound_nodes", "input_layers", "output_layers",
+)  # fmt: skip
+
+
+class FeatureStore:
+    """From `store_features`. `store[image]` is that path's features, read from `store.path`."""
+
+    def __init__(self, path: Path, rows: dict[str, int]) -> None:
+        self.path = path
+        self._rows = rows
+        self._array = np.load(path, mmap_mode="r")
+
+    def __getitem__(self, image: str) -> NDArray[np.float32]:
+        return self._array[self._rows[image]]
+
+    def require(self, images: Iterable[str]) -> None:
+        if missing := [image for image in images if image not in self._rows]:
+            raise InputError(f"no stored features for {some_of(missing, 1)}: store their split too")
+
+
+def store_features(
+    backbone: "keras.Model",
+    table: Table,
+    image_size: int,
+    splits: Sequence[str] | None = None,
+    *,
+    framing: str = "squash",
+) -> FeatureStore:
+    """Run a frozen backbone once on each image of these splits, for `batches(features=...)`.
+
+    The splits are by default `train` and any `val`. The store lies in the cache, under a digest of
+    the backbone and the images. So a later run reuses it, and a stopped one goes on where it was.
+    """
+    if backbone.trainable_weights:
+        raise InputError("only a frozen backbone's features can be stored: use trainable_blocks=0")
+    splits = splits or [split for split in table.splits if split in (TRAIN, VAL)] or [TRAIN]
+    contents = digests(row.image for split in splits for row in table.rows(split))
+    distinct = dict(sorted((content, path) for path, content in contents.items()))
+    folder = cache_folder(f"features/{_key(backbone, image_size, framing, list(distinct))}")
+    with FileLock(folder / "lock"):
+        _fill(folder, backbone, list(distinct.values()), image_size, framing)
+    rows = {content: row for row, content in enumerate(distinct)}
+    return FeatureStore(folder / "features.npy", {path: rows[contents[path]] for path in contents})
+
+
+def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[str]) -> str:
+    """Weights, and whatever else shapes the output, but not the layers' generated names."""
+
+    def plain(config: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in config.items() if key not in _ONLY_NAMES}
+
+    config = json.loads(json.dumps(backbone.get_config(), default=str), object_hook=plain)
+    parts = [_FORMAT_VERSION, image_size, framing, contents, config]
+    key = hashlib.sha256(json.dumps(parts).encode())
+    for weight in backbone.weights:
+        key.update(weight.numpy().tobytes())
+    return key.hexdigest()[:24]
+
+
+def _fill(
+    folder: Path, backbone: "keras.Model", images: list[str], image_size: int, framing: str
+) -> None:
+    from relvit_keras import backend
+
+    predict = backend.devices.local_predictor(backbone)
+    path, count = folder / "features.npy", folder / "rows_done"
+    done = int(count.read_text() or 0) if count.exists() and path.exists() else 0
+    for start in progress(range(done, len(images), _BATCH_SIZE), "Storing features"):
+        pixels = prepare_images(images[start : start + _BATCH_SIZE], image_size, framing)
+        features = np.asarray(predict(pixels), np.float32)
+        if not start:
+            np.lib.format.open_memmap(path, "w+", np.float32, (len(images), *features.shape[1:]))
+        # Written as a file: through the map, a full disk would kill the process with no message.
+        with path.open("r+b") as file:
+            file.seek(np.load(path, mmap_mode="r").offset + start * features[0].nbytes)
+            file.write(features.tobytes())
+        count.write_text(str(start + len(features)))

@@ -1,0 +1,1 @@
+"""The user's table: reading it, checking it and splitting it."""

@@ -1,0 +1,159 @@
+"""The records that every dataset becomes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.errors import InputError
+
+TRAIN, VAL, TEST = "train", "val", "test"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of a `Table`: a labelled image, or a question about an image.
+
+    Attributes:
+        image: The image's path.
+        labels: Its labels, or the question's accepted answers.
+        concepts: What guides RelViT. For a labelled image, usually its labels.
+        split: `"train"`, `"val"`, `"test"` or any other name.
+        group: Rows that share it stay together when the package holds rows out.
+        line: Its place in the table's file, for messages.
+        question: None for a labelled image.
+        question_type: Rows that share it are also scored apart.
+        heads: The question's tree, if the table has one.
+        scores: What each answer earns, where that is not 1.
+        id: A benchmark's own.
+    """
+
+    image: str
+    labels: tuple[str, ...]
+    concepts: tuple[str, ...]
+    split: str
+    group: str = ""
+    line: int | None = None
+    question: str | None = None
+    question_type: str = ""
+    heads: tuple[int, ...] | None = None
+    scores: tuple[float, ...] | None = None
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.labels, str) or isinstance(self.concepts, str):
+            raise InputError(f"{self.image}: labels and concepts are tuples, such as ('cat',)")
+        if not isinstance(self.image, str):
+            object.__setattr__(self, "image", os.fspath(self.image))
+
+    @property
+    def credit(self) -> dict[str, float]:
+        """What each of its labels is worth."""
+        return dict(zip(self.labels, self.scores or [1.0] * len(self.labels), strict=True))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Records, and the file or folder they came from.
+
+    Attributes:
+        outputs: If given, fixes the `labels`.
+        made_val: Whether `load_table` chose the `val` rows.
+        left_out: Why `require_trainable` dropped any rows.
+    """
+
+    source: Path
+    records: tuple[Record, ...]
+    outputs: tuple[str, ...] | None = None
+    made_val: bool = False
+    left_out: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", Path(self.source))
+        object.__setattr__(self, "records", tuple(self.records))
+
+    @property
+    def has_questions(self) -> bool:
+        return self.records[0].question is not None
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Every label or answer, sorted: the order of a model's outputs."""
+        if self.outputs is not None:
+            return list(self.outputs)
+        return sorted({label for record in self.records for label in record.labels})
+
+    @cached_property
+    def concepts(self) -> list[str]:
+        """Every concept, sorted: a concept's id is its place here."""
+        return sorted({concept for record in self.records for concept in record.concepts})
+
+    @cached_property
+    def splits(self) -> list[str]:
+        """The splits that have rows: train, val and test first, then the others by name."""
+        found = {record.split for record in self.records}
+        usual = [split for split in (TRAIN, VAL, TEST) if split in found]
+        return usual + sorted(found.difference(usual))
+
+    def rows(self, split: str) -> list[Record]:
+        """The records of one split, in the table's order."""
+        if split not in self.splits:
+            raise InputError(
+                f"{self.source}: no {split!r} rows; its splits are {', '.join(self.splits)}"
+            )
+        return [record for record in self.records if record.split == split]
+
+    def questions(self, split: str) -> list[str]:
+        """The questions of one split, in the table's order."""
+        return [row.question for row in self.rows(split) if row.question is not None]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        return f"{name}({str(self.source)!r}, {len(self)} rows, splits={self.splits})"
+
+
+class Terms(NamedTuple):
+    """The words that messages about a table use."""
+
+    contents: str
+    labels: str
+    labels_of_a_row: str
+    same_row: str
+    held_out_from: str
+
+
+_OF_LABELS = Terms("labels", "labels", "labels of one image", "", "a class")
+_OF_QUESTIONS = Terms(
+    "questions", "answers", "answers to one question", ", with the same question", "the table"
+)
+
+
+def terms(table: Table) -> Terms:
+    return _OF_QUESTIONS if table.has_questions else _OF_LABELS
+
+
+def split_name(text: str) -> str:
+    """`Train`, `VAL` and `Test` are the usual splits. Any other name stays as typed."""
+    return text.lower() if text.lower() in (TRAIN, VAL, TEST) else text
+
+
+def locate(source: Path, line: int | None) -> str:
+    """The start of a message about one row."""
+    return str(source) if line is None else f"{source}, row {line}"
+
+
+def multi_hot(records: Sequence[Record], labels: Sequence[str]) -> NDArray[np.bool_]:
+    """Which of `labels` each record has: (records, labels)."""
+    column = {label: index for index, label in enumerate(labels)}
+    targets = np.zeros((len(records), len(labels)), bool)
+    for row, record in zip(targets, records, strict=True):
+        row[[column[label] for label in record.labels if label in column]] = True
+    return targets

@@ -1,0 +1,1 @@
+"""The papers' benchmarks, each with its reader and its scorer. This needs no backend."""

@@ -1,0 +1,1 @@
+"""Drawn scenes, for the demo and the studies."""

@@ -1,0 +1,101 @@
+"""Drawn scenes with questions, whose colour and shape pairs swap between two conditions."""
+
+import csv
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from relvit_keras.datasets.generated.scenes import new_table_path
+from relvit_keras.datasets.generated.shape_questions import QUESTION_TYPES, Thing, ask
+from relvit_keras.errors import require_choice
+from relvit_keras.progress import progress
+
+_COLOURS = {
+    "gray": (150, 150, 150),
+    "blue": (50, 90, 240),
+    "brown": (135, 80, 30),
+    "yellow": (250, 230, 50),
+    "red": (230, 40, 40),
+    "green": (40, 170, 50),
+    "purple": (160, 50, 210),
+    "cyan": (50, 220, 225),
+}
+_FIRST, _SECOND = list(_COLOURS)[:4], list(_COLOURS)[4:]
+_PALETTES = {
+    "A": {"square": _FIRST, "triangle": _SECOND, "circle": _FIRST + _SECOND},
+    "B": {"square": _SECOND, "triangle": _FIRST, "circle": _FIRST + _SECOND},
+}
+_SIDES = {"square": 4, "triangle": 3, "circle": 32}
+_RADII = {"small": 0.11, "large": 0.17}  # As shares of the scene's side.
+_CANVAS = 192
+
+
+def draw_question_scenes(
+    folder: str | os.PathLike[str],
+    counts: Mapping[str, int],
+    size: int = 48,
+    seed: int = 0,
+    question_types: Collection[str] = QUESTION_TYPES,
+) -> Path:
+    """Draw scenes of two to four shapes, and write a table of questions about them.
+
+    As in CLEVR-CoGenT, squares are gray, blue, brown or yellow in condition A, and triangles red,
+    green, purple or cyan. B swaps the two lists, and circles take any colour. The table has each
+    question's type, concepts and parse tree, so training on it needs no parser.
+
+    Args:
+        folder: Gets `images/` and `table.csv`, whose path is returned.
+        counts: Scenes in each split. A split whose name ends in `_b` is in condition B.
+        size: The side of each image.
+        seed: With the split's name and a scene's number, fixes that scene and its questions.
+        question_types: Of "attribute", "count", "comparison" and "relation", those to keep.
+    """
+    for kind in question_types:
+        require_choice("question_types", kind, QUESTION_TYPES)
+    path = new_table_path(folder)
+    wanted = [(split, number) for split, count in counts.items() for number in range(count)]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(
+            ["image", "question", "answer", "split", "question_type", "concepts", "heads"]
+        )
+        for split, number in progress(wanted, "Drawing scenes"):
+            rng = np.random.default_rng([seed, number, *split.encode()])
+            things = sample_scene(rng, "B" if split.endswith("_b") else "A")
+            name = f"images/{split}_{number:05}.png"
+            draw(things, size).save(path.parent / name)
+            for kind, (words, heads), answer in ask(things, list(_COLOURS), list(_SIDES), rng):
+                if kind not in question_types:
+                    continue
+                named = {word.removesuffix("s") for word in words} & {*_COLOURS, *_SIDES}
+                concepts = "" if answer in ("no", "0") else "|".join(sorted(named))
+                tree = " ".join(map(str, heads))
+                table.writerow([name, " ".join(words), answer, split, kind, concepts, tree])
+    return path
+
+
+def sample_scene(rng: np.random.Generator, condition: str) -> list[Thing]:
+    shapes = rng.choice(list(_SIDES), rng.integers(2, 5)).tolist()
+    sizes = rng.choice(list(_RADII), len(shapes)).tolist()
+    radii = np.array([_RADII[size] for size in sizes])[:, None]
+    while True:
+        places = rng.uniform(radii, 1 - radii, (200, len(shapes), 2))
+        gaps = np.linalg.norm(places[:, :, None] - places[:, None], axis=-1) + np.eye(len(shapes))
+        if len(apart := places[(gaps > radii + radii.T).all(axis=(1, 2))]):
+            return [
+                Thing(size, str(rng.choice(_PALETTES[condition][shape])), shape, x, y)
+                for size, shape, (x, y) in zip(sizes, shapes, apart[0].tolist(), strict=True)
+            ]
+
+
+def draw(things: list[Thing], size: int) -> Image.Image:
+    scene = Image.new("RGB", (_CANVAS, _CANVAS), (25, 25, 25))
+    for thing in things:
+        circle = (thing.x * _CANVAS, thing.y * _CANVAS, _RADII[thing.size] * _CANVAS)
+        ImageDraw.Draw(scene).regular_polygon(
+            circle, _SIDES[thing.shape], fill=_COLOURS[thing.color]
+        )
+    return scene.resize((size, size), Image.Resampling.BOX)

@@ -1,0 +1,100 @@
+"""One interface over every feature extractor: pixels in, patch tokens out."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backend.fine_tuning import mark_backbone
+from relvit_keras.backend.internals import all_layers
+from relvit_keras.layers.tokens import as_tokens
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class Backbone(keras.Model):
+    """Normalises pixels, runs a feature extractor, and returns its patch tokens.
+
+    `from_preset` returns one. Build one yourself around an extractor that expects normalised
+    input, or whose tokens start with a class token. Any other is a backbone as it stands.
+
+    Args:
+        extractor: Maps `(pixels / 255 - mean) / std` to (B, N, C) or (B, H, W, C).
+        mean: For each channel.
+        std: For each channel.
+        prefix_tokens: How many tokens lead that are not patches: the class token, then registers.
+        image_size: The side of the square images it will see. Given this, it builds at once.
+
+    Call arguments:
+        images: (B, H, W, 3), from 0 to 255.
+        with_class_token: Return the class token, (B, C), before the patch tokens, (B, N, C).
+    """
+
+    def __init__(
+        self,
+        extractor: keras.Layer,
+        mean: Sequence[float] = (0.0, 0.0, 0.0),
+        std: Sequence[float] = (1.0, 1.0, 1.0),
+        prefix_tokens: int = 0,
+        image_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.setdefault("dtype", extractor.dtype_policy)
+        super().__init__(**kwargs)
+        self.extractor = extractor
+        self.mean = [float(value) for value in mean]
+        self.std = [float(value) for value in std]
+        self.prefix_tokens = prefix_tokens
+        self.image_size = image_size
+        self._source: str | None = None  # The name that `from_preset` was given.
+        if image_size:
+            self.build((None, image_size, image_size, 3))
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.extractor.built:
+            self.extractor(keras.KerasTensor((None, *input_shape[1:])))
+        mark_backbone(self.weights)
+
+    def call(
+        self, images: Tensor, with_class_token: bool = False, training: bool | None = None
+    ) -> Tensor:
+        mean, std = (ops.array(list(values), "float32") for values in (self.mean, self.std))
+        normalized = (ops.cast(images, "float32") / 255 - mean) / std
+        declared = self.extractor.input if isinstance(self.extractor, keras.Function) else None
+        inputs = keras.tree.map_structure(lambda _: normalized, declared)  # DINOv2 takes a dict.
+        tokens = as_tokens(self.extractor(inputs, training=training))
+        patches = tokens[:, self.prefix_tokens :]
+        return (tokens[:, 0], patches) if with_class_token else patches
+
+    def save_own_variables(self, store: Any) -> None:
+        # KerasHub's DINOv2 trains one table of positions and reloads from another. Its own test
+        # for whether they differ sums signed differences, and so loses half of all fine-tunings.
+        embeddings: Any = getattr(self.extractor, "embeddings", None)
+        trained = getattr(embeddings, "interpolated_position_embeddings", None)
+        if trained is not None and trained.shape == embeddings.position_embeddings.shape:
+            embeddings.position_embeddings.assign(trained)
+        super().save_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return keras.layers.Layer.get_config(self) | {
+            "extractor": keras.saving.serialize_keras_object(self.extractor),
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "prefix_tokens": self.prefix_tokens,
+            "image_size": self.image_size,
+            "source": self._source,
+            # The configs of subclassed and KerasHub models forget which blocks are frozen.
+            "trainable_layers": [layer.trainable for layer in all_layers(self.extractor)],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = config | {"extractor": keras.saving.deserialize_keras_object(config["extractor"])}
+        flags, source = config.pop("trainable_layers"), config.pop("source", None)
+        backbone = cls(**config)
+        backbone._source = source
+        # Parents come first, so each child's own flag has the last word.
+        for layer, trainable in zip(all_layers(backbone.extractor), flags, strict=True):
+            layer.trainable = trainable
+        return backbone

@@ -1,0 +1,8 @@
+"""What the scripts in `recipes/` are written with, so that each runs alone.
+
+`__init__.pyi` lists the public names, which load on first use.
+"""
+
+from relvit_keras._lazy import attach
+
+__getattr__, __dir__ = attach(__name__, __file__)

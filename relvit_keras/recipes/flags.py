@@ -1,0 +1,158 @@
+"""The flags that the benchmarks' recipes share."""
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from pathlib import Path
+from typing import Any
+
+from relvit_keras.cli.console import show_messages
+from relvit_keras.declaration import add_flag
+from relvit_keras.errors import InputError, require_choice
+from relvit_keras.settings import DECLARED, FIELDS, names_with
+
+# These say where things are and what to do now. They are no part of the experiment.
+INCIDENTAL = ("data", "features", "out", "resume", "submit", *names_with(resume="free"))
+_VIEW_SIZE, _SMOKE_SIZE = 224, 64
+
+
+def add_settings(
+    parser: ArgumentParser, *names: str, negatable: bool = False, **defaults: Any
+) -> None:
+    """Give any parser the flags that `relvit train` has for these `Settings`.
+
+    Args:
+        parser: Its parsed flags then hold each setting, by its name.
+        *names: Such as `"batch_size"`, for `--batch-size`.
+        negatable: Give each switch a `--no-` form too.
+        **defaults: For those whose default is not to be that of `Settings`.
+    """
+    for name in names:
+        require_choice("a setting", name, [key for key, rule in DECLARED.items() if rule.help])
+        default = defaults.get(name, parser.get_default(name))
+        add_flag(
+            parser, FIELDS[name], FIELDS[name].default if default is None else default, negatable
+        )
+
+
+class Flags(ArgumentParser):
+    """A benchmark recipe's parser, with the flags that all of them have.
+
+    Args:
+        name: The script's, without `.py`. It starts the name of the run's folder.
+        description: For `--help`.
+        **defaults: By flag, such as `epochs=30`. They hold the paper's settings.
+    """
+
+    def __init__(self, name: str, description: str | None, **defaults: Any) -> None:
+        super().__init__(
+            f"{name}.py",
+            description=description,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.set_defaults(**defaults, recipe=name)
+        self.add_argument("data", type=Path, help="the folder that the downloads were unpacked in")
+        self.add_argument("--out", type=Path, help="default: in runs/, named after the flags")
+        self.switch("--resume", "continue the run; repeat its other flags")
+        self.switch("--smoke", "check all of it first, on a few rows of each split")
+        self.switch("--random-weights", "download no backbone, and read no word vectors")
+        self.option("--val-share", "training images held out; with 0, keep the last epoch", float)
+        add_settings(self, "epochs", "batch_size", "accumulate", "learning_rate", "dtype", "seed")
+        add_settings(self, *names_with(resume="free"))
+
+    def switch(self, flag: str, summary: str) -> None:
+        """A flag of the recipe's own that takes no value."""
+        self.add_argument(flag, action="store_true", help=summary)
+
+    def option(self, flag: str, summary: str, kind: Any = str, default: Any = None) -> None:
+        """A flag of the recipe's own that takes a value. `kind` is its type, or its choices."""
+        if default is None:
+            default = self.get_default(flag[2:].replace("-", "_"))
+        summary += " (default: %(default)s)" * (default is not None)
+        how = {"type": kind} if callable(kind) else {"choices": list(kind)}
+        self.add_argument(flag, default=default, help=summary, **how)
+
+    def add_relvit(self) -> None:
+        """The flags of a backbone, and of `RelViT` around it."""
+        self.option("--settings", "where the two differ", ("paper", "authors"), "paper")
+        self._default_to(backbone="pvt_v2_b2", aux="relvit")
+        add_settings(self, "backbone", "image_size", "aux", "aux_weight")
+        add_settings(self, "queue_size", "sampling", "dictionary_dtype")
+        add_settings(self, "symmetric", negatable=True)
+        self.option("--losses", "which auxiliary losses", ("both", "global", "local"), "both")
+        self.option("--global-temperature", "the student's, in the global loss", float, 0.1)
+        self.option("--epsilon", "AdamW's", float)
+
+    def add_routing(self) -> None:
+        """The flags of the LR-Capsule paper's Tables 4 and 5, and the parser."""
+        add_settings(self, "routing", "strength", "parser")
+
+    def add_regions(self) -> None:
+        """The flags of an MCAN on bottom-up features."""
+        self.option("--features", "the bottom-up TSV, if it is not in the data's folder", Path)
+        self.option("--model", "with routed capsules, or not", ("lr-mcan", "mcan"), "lr-mcan")
+        add_settings(self, "glove")
+
+    def read(self, authors: dict[str, Any] | None = None) -> Namespace:
+        """Parse the command line, and from now on print the package's messages as `relvit` does.
+
+        Args:
+            authors: The defaults of `--settings authors`. A flag that is given always wins.
+        """
+        flags = self.parse_args()
+        behave_as_a_command()
+        out = flags.out or Path("runs", self._run_name(flags))
+        if authors and flags.settings == "authors":
+            self.set_defaults(**authors)
+        if flags.smoke:
+            # Eight rows divide among two, four or eight devices.
+            rows = (8 if flags.distribute else 2) * flags.accumulate
+            self.set_defaults(epochs=1, batch_size=rows)
+        if flags.smoke and "image_size" in flags:
+            self.set_defaults(image_size=_SMOKE_SIZE)
+        # KerasHub's transformers take one size, so there the image must be as small as the views.
+        has_views = "aux" in flags
+        takes_any_size = re.search("pvt|resnet|^tiny", getattr(flags, "backbone", "").lower())
+        if "backbone" in flags and not takes_any_size:
+            self.set_defaults(image_size=_VIEW_SIZE)
+
+        flags = self.parse_args()
+        flags.out = out
+        if has_views:
+            flags.view_size = min(_VIEW_SIZE, flags.image_size) if takes_any_size else None
+            if flags.aux == "dino" and flags.losses == "local":
+                self.error("--aux dino has no local loss")
+        if (
+            "model" in flags
+            and flags.model == "mcan"
+            and self._changed(flags, "routing", "strength")
+        ):
+            self.error("--model mcan has no routing; for capsules without it, use --routing none")
+        return flags
+
+    def _default_to(self, **defaults: Any) -> None:
+        self.set_defaults(**{n: v for n, v in defaults.items() if self.get_default(n) is None})
+
+    def _changed(self, flags: Namespace, *names: str) -> list[str]:
+        return [name for name in names if getattr(flags, name) != self.get_default(name)]
+
+    def _run_name(self, flags: Namespace) -> str:
+        parts = [flags.recipe]
+        for name in self._changed(flags, *sorted(vars(flags).keys() - {*INCIDENTAL, "glove"})):
+            value = getattr(flags, name)
+            parts.append(name if value is True else f"{name}-{Path(str(value)).name}")
+        return "_".join(parts)
+
+
+def behave_as_a_command() -> None:
+    show_messages()
+    sys.excepthook = _explain
+
+
+def _explain(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """What a user can mend needs no traceback."""
+    if isinstance(error, InputError | OSError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, trace)

@@ -1,0 +1,10 @@
+from .features import plot_features as plot_features
+from .features import plot_matches as plot_matches
+from .measurements import measure as measure
+from .mistakes import plot_mistakes as plot_mistakes
+from .page import write_report as write_report
+from .routing import plot_routing as plot_routing
+from .scores import plot_comparison as plot_comparison
+from .scores import plot_scores as plot_scores
+from .training import plot_dictionary as plot_dictionary
+from .training import plot_losses as plot_losses

@@ -1,0 +1,130 @@
+"""What a run folder holds, each part read when it is first needed. `Run` is its public face."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from relvit_keras.data.images.decoding import digest
+from relvit_keras.data.tables.reading import read_table
+from relvit_keras.data.tables.records import Table
+from relvit_keras.errors import InputError, some_of
+from relvit_keras.language.parser import parser_folder
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.manifest import ModelFacts
+from relvit_keras.runs.rows import stored_rows
+from relvit_keras.runs.thresholds import read_thresholds
+from relvit_keras.tasks.lookup import task_of_kind
+from relvit_keras.tasks.predictor import Predictor
+from relvit_keras.tasks.sources import source_of
+
+
+class Contents:
+    def __init__(self, folder: RunFolder, custom_objects: Mapping[str, Any] | None = None) -> None:
+        self.folder, self.manifest = folder, folder.read_manifest()
+        self.settings, self.labels = self.manifest.settings, self.manifest.labels
+        self.task, self.source = task_of_kind(self.settings.model), source_of(self.settings)
+        activation: Any = self.task.activation
+        self.facts = self.manifest.model or ModelFacts(activation)
+        self._custom_objects = custom_objects
+        if not folder.model.exists():
+            raise InputError(f"{folder.path} has no model yet: its first epoch did not finish")
+        self._require_outside(self.settings.parser)
+
+    @cached_property
+    def model(self) -> Any:
+        """In float32, however it trained."""
+        from relvit_keras.models.precision import use_float32
+
+        use_float32(model := self.load_model())
+        return model
+
+    def load_model(self) -> Any:
+        """A copy of its own, as it was saved."""
+        from relvit_keras.saving import load_model
+
+        self._require_own_classes()
+        model = load_model(self.folder.model, self._custom_objects, compile=False)
+        if list(getattr(model, "labels", self.labels)) != self.labels:
+            raise InputError(f"{self.folder.model}: its labels are not those in run.json")
+        for encoder in (self.facts.encoder, getattr(model, "encoder", None)):
+            self._require_outside(getattr(encoder, "parser", self.settings.parser))
+        if not self.manifest.model:
+            self._warn_of_another_size(model)
+        return model
+
+    def backbone_of(self, model: Any) -> Any:
+        """Of `model` or of `load_model`'s copy; None if the run knows of none."""
+        from relvit_keras.models.wrapping import find_backbone, layer_at
+
+        path = self.facts.backbone_path if self.manifest.model else find_backbone(model)
+        try:
+            return None if path is None else layer_at(model, path)
+        except (IndexError, AttributeError) as error:
+            raise InputError(f"{self.folder.manifest}: its model has no layer at {path}") from error
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(
+            model=self.model,
+            labels=self.labels,
+            source=self.source,
+            activation=self.facts.activation,
+            encoder=self.task.encoder_of(self.model, self.facts.encoder),
+            parser_version=self.manifest.versions.get("parser"),
+            own_rows=lambda: self.rows,
+        )
+
+    @cached_property
+    def rows(self) -> Table:
+        for _ in stored_rows(self.folder.rows):  # Refuses a path that climbs out.
+            pass
+        return read_table(self.folder.rows)
+
+    def thresholds(self) -> dict[str, float] | None:
+        return read_thresholds(self.folder, self.labels)
+
+    def origin(self) -> dict[str, Any]:
+        """What an export's card says of where it came from."""
+        return {
+            "run": self.folder.path.resolve().name,
+            "model": self.settings.model,
+            "sha256": digest(str(self.folder.model)),
+            "parser": self.manifest.versions.get("parser"),
+        }
+
+    def refusal(self, detail: str = "") -> InputError:
+        """For a query or a table of another task."""
+        return InputError(f"{self.folder.path} holds a model that {self.task.takes}{detail}")
+
+    def _require_own_classes(self) -> None:
+        import keras
+
+        given = dict(self._custom_objects or {})
+        names = self.facts.own_classes
+        if unknown := [n for n in names if not keras.saving.get_registered_object(n, given)]:
+            raise InputError(
+                f"{self.folder.path} holds a model with your own {some_of(unknown)}, and a run "
+                "never imports code by itself. Name the module that defines it with --import "
+                "MODULE; in Python, register the class with Keras or pass custom_objects="
+            )
+
+    def _require_outside(self, parser: str) -> None:
+        """spaCy runs what a model's files tell it to, so a run may not bring its own."""
+        folder = parser_folder(parser)
+        if os.pardir in folder.parts or (folder.exists() and self.folder.holds(folder)):
+            raise InputError(
+                f"{self.folder.path} brings its own parser, {parser!r}, which could run code"
+            )
+
+    def _warn_of_another_size(self, model: Any) -> None:
+        from relvit_keras.models.wrapping import declared_image_size, find_backbone
+
+        size, recorded = declared_image_size(model, find_backbone(model)), self.settings.image_size
+        if self.source.has_pixels and size and size != recorded:
+            warnings.warn(
+                f"{self.folder.manifest} says that images are {recorded} px, but its model was "
+                f"built for {size} px. If it trained at {size} px, set image_size to that there",
+                stacklevel=2,
+            )

@@ -1,0 +1,30 @@
+"""A run's model as a SavedModel, with the run's thresholds, scores and name."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from relvit_keras.jsonfile import read_json
+from relvit_keras.runs.contents import Contents
+from relvit_keras.serving.exporting.plan import make_plan
+from relvit_keras.serving.exporting.publishing import publish
+
+_ON_THE_CARD = ("map", "protocol", "accuracy", "rows")
+
+
+def export(contents: Contents, folder: Path, top: int) -> Path:
+    model, stored = contents.model, contents.folder.metrics
+    plan = make_plan(
+        model,
+        labels=contents.labels,
+        activation=contents.predictor.activation,
+        top=top,
+        thresholds=contents.thresholds(),
+        encoder=contents.predictor.encoder,
+        backbone=contents.backbone_of(model),
+        **contents.source.export_options(model),
+    )
+    scores = {
+        split: {name: found[name] for name in _ON_THE_CARD if name in found}
+        for split, found in (read_json(stored) if stored.exists() else {}).items()
+    }
+    return publish(model, replace(plan, scores=scores, source=contents.origin()), folder)

@@ -1,0 +1,86 @@
+"""`run.json`: what a run is. Importing this loads no backend."""
+
+import platform
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from relvit_keras._version import __version__
+from relvit_keras.data.tables.records import Table
+from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.settings import FIELDS, Settings
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What no setting says of a run's model. `docs/runs.md` explains each."""
+
+    activation: Literal["sigmoid", "softmax", "none"]
+    backbone_path: list[int] | None = None
+    own_classes: list[str] = field(default_factory=list)
+    encoder: QuestionEncoder | None = None
+    loss: str | None = None
+    optimizer: str | None = None
+    relvit: dict[str, Any] | None = None
+    decided: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`model` is None in a run of release 0.1.0, which took its settings on trust."""
+
+    format_version: int
+    table: str
+    backend: str
+    settings: Settings
+    versions: dict[str, str]
+    labels: list[str]
+    concepts: list[str]
+    left_out: list[str] = field(default_factory=list)
+    model: ModelFacts | None = None
+
+
+def new_manifest(
+    table: Table, settings: Settings, facts: ModelFacts, backend: str, parser: str | None
+) -> Manifest:
+    versions = {"relvit_keras": __version__, "python": platform.python_version()}
+    for name in ("keras", "keras-hub", "tensorflow", "jax", "torch", "numpy", "pillow"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    if parser:
+        versions["parser"] = parser
+    names = table.labels, table.concepts, list(table.left_out)
+    return Manifest(FORMAT_VERSION, str(table.source), backend, settings, versions, *names, facts)
+
+
+def read_manifest(path: Path) -> Manifest:
+    content = read_json(path)
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: its format version is {version}, and relvit-keras {__version__} reads "
+            f"{FORMAT_VERSION}. Upgrade relvit-keras"
+        )
+    try:
+        manifest = msgspec.convert(content, Manifest)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    if manifest.settings.model is None:
+        raise InputError(f"{path}: its settings name no model")
+    return replace(manifest, settings=_with_recipes_values(manifest.settings, content["settings"]))
+
+
+def _with_recipes_values(settings: Settings, stored: dict[str, Any]) -> Settings:
+    """A setting that is newer than the run may stand among its recipe's own choices."""
+    for name, value in (settings.recipe or {}).items():
+        if name in FIELDS and name not in stored:
+            with suppress(InputError, TypeError):  # The recipe meant something else by the name.
+                settings = replace(settings, **{name: value})
+    return settings

@@ -1,0 +1,144 @@
+"""A trained run: its model, predictions and scores."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relvit_keras.data.images.queries import Images, make_queries
+from relvit_keras.data.tables.records import VAL, multi_hot
+from relvit_keras.datasets.benchmark import Benchmark
+from relvit_keras.runs import benchmarking, evaluation, prediction
+from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.thresholds import require_target, store_thresholds
+from relvit_keras.writing import write_json
+
+if TYPE_CHECKING:
+    import keras
+
+
+def load_run(
+    folder: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None = None
+) -> "Run":
+    """Open a run folder, on any backend.
+
+    Args:
+        folder: From `train`, or from a script with an `Experiment` or a `RunRecorder`.
+        custom_objects: Your own classes by name, unless they are registered with Keras.
+    """
+    return Run(folder, custom_objects)
+
+
+def contents_of(run: "Run") -> Contents:
+    """For the rest of the package, which needs more of a run than its users do."""
+    return run._contents
+
+
+class Run:
+    """A run folder, opened by `load_run`.
+
+    Attributes:
+        settings: The run's `Settings`, with its defaults filled in.
+        labels: The label or answer of each of the model's outputs.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None = None
+    ) -> None:
+        self._contents = Contents(RunFolder(Path(folder)), custom_objects)
+        self.settings = self._contents.settings
+        self.labels = self._contents.labels
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._contents.folder.path)!r})"
+
+    @property
+    def model(self) -> "keras.Model":
+        """The task model from the epoch that did best on the validation rows.
+
+        It computes in float32, however it trained, so that every backend and a server agree.
+        """
+        return self._contents.model
+
+    def predict(
+        self,
+        images: Images,
+        questions: Iterable[str] | str | None = None,
+        *,
+        top: int = 5,
+    ) -> list[dict[str, Any]]:
+        """The `top` labels or answers of each image, best first, with scores from 0 to 1.
+
+        Args:
+            images: Paths, Pillow images, or arrays of pixels from 0 to 255; or just one. For a
+                model of region features: COCO ids or file names, `.npy` files, or a list of arrays.
+            questions: For a question model, one for each image. One question serves for every
+                image, and one image for every question.
+            top: How many labels, at most.
+
+        Returns:
+            `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
+            `"image"` is the path, or else the image's place in `images`. Each has its
+            `"question"` too, if there is one, and after `calibrate` the labels that are
+            `"present"`.
+        """
+        return prediction.predict(self._contents, make_queries(images, questions), top)
+
+    def evaluate(self, table: str | os.PathLike[str] | None = None) -> dict[str, dict[str, Any]]:
+        """Score each split apart, leaving out `train` unless there is no other.
+
+        Args:
+            table: By default the run's own rows. In another table, a row with no split is
+                `test`, unless the run had that image, with that question if there is one.
+
+        Returns:
+            For each split, the scores that `docs/commands.md` lists under `evaluate`.
+        """
+        return evaluation.evaluate(self._contents, table)
+
+    def record_metrics(self) -> dict[str, dict[str, Any]]:
+        """`evaluate` the run's own rows, and keep the result in its `metrics.json`."""
+        results = self.evaluate()
+        write_json(self._contents.folder.metrics, results)
+        return results
+
+    def record_benchmark(self, benchmark: Benchmark) -> dict[str, dict[str, Any]]:
+        """Score each of a benchmark's test splits by its own rules, and keep that as the metrics.
+
+        The predictions go to the run's `predictions/`, in the format of the benchmark's server.
+        """
+        results = benchmarking.score_benchmark(self._contents, benchmark)
+        write_json(self._contents.folder.metrics, results)
+        return results
+
+    def write_submissions(self, benchmark: Benchmark) -> list[Path]:
+        """Answer the questions whose answers the benchmark keeps to itself. Returns the files."""
+        return benchmarking.write_submissions(self._contents, benchmark)
+
+    def calibrate(
+        self, *, recall: float | None = None, precision: float | None = None
+    ) -> dict[str, Any]:
+        """Choose and store each label's threshold on the validation rows, for the best F1.
+
+        Args:
+            recall: Instead, reach this recall, a fraction, with the best precision.
+            precision: Or reach this precision with the best recall.
+
+        Returns:
+            What `docs/commands.md` lists under `calibrate`.
+        """
+        require_target(recall, precision)
+        contents = self._contents
+        contents.task.require_thresholds(contents.folder.path)
+        rows = contents.rows.rows(VAL)
+        contents.source.require(contents.rows, rows)
+        outputs = contents.task.all_outputs(contents.predictor, rows, "Calibrating")
+        scores, targets = contents.predictor.scores(outputs), multi_hot(rows, self.labels)
+        return store_thresholds(contents.folder, self.labels, targets, scores, recall, precision)
+
+    def export(self, folder: str | os.PathLike[str], *, top: int = 5) -> Path:
+        """Write the next SavedModel version in `folder`, and return it. See `serving.export`."""
+        from relvit_keras.runs.exporting import export
+
+        return export(self._contents, Path(folder), top)

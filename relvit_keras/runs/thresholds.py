@@ -1,0 +1,73 @@
+"""A run's thresholds: choosing them, and reading them back."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.choices import DEFAULT_THRESHOLD
+from relvit_keras.data.images.decoding import digest
+from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.writing import write_json
+
+
+def require_target(recall: float | None, precision: float | None) -> None:
+    if recall is not None and precision is not None:
+        raise InputError("give a recall or a precision, not both")
+    for name, value in {"recall": recall, "precision": precision}.items():
+        if value is not None and not 0 < value <= 1:
+            raise InputError(
+                f"{name} is a fraction above 0 and up to 1, such as 0.9; got {value:g}"
+            )
+
+
+def store_thresholds(
+    folder: RunFolder,
+    labels: Sequence[str],
+    targets: NDArray[np.bool_],
+    scores: NDArray[Any],
+    recall: float | None,
+    precision: float | None,
+) -> dict[str, Any]:
+    from relvit_keras.metrics.thresholds import choose_threshold  # scikit-learn is slow to load.
+
+    classes: dict[str, dict[str, Any]] = {}
+    for label, truth, column in zip(labels, targets.T, scores.T, strict=True):
+        unchosen = {"threshold": DEFAULT_THRESHOLD} | dict.fromkeys(["precision", "recall", "f1"])
+        chosen = choose_threshold(truth, column, recall, precision) if truth.any() else unchosen
+        classes[label] = {**chosen, "positives": int(truth.sum())}
+    report = {
+        "wanted": {"recall": recall, "precision": precision},
+        "rows": len(targets),
+        "classes": classes,
+        "no_positives": [label for label in labels if not classes[label]["positives"]],
+        "out_of_reach": [
+            label
+            for label, found in classes.items()
+            if precision and found["positives"] and found["precision"] < 100 * precision
+        ],
+    }
+    write_json(folder.thresholds, {"model_sha256": digest(str(folder.model)), **report})
+    return report
+
+
+def read_thresholds(folder: RunFolder, labels: Sequence[str]) -> dict[str, float] | None:
+    """Each label's, or None if the run's model has not been calibrated."""
+    if not folder.thresholds.exists():
+        return None
+    stored = read_json(folder.thresholds)
+    if stored.get("model_sha256") != digest(str(folder.model)):
+        message = f"{folder.thresholds} is for an earlier epoch's model, and is left unused"
+        warnings.warn(f"{message}. Run: relvit calibrate {folder.path}", stacklevel=3)
+        return None
+    thresholds = {}
+    for label in labels:
+        try:
+            thresholds[label] = float(stored["classes"][label]["threshold"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder.thresholds}: {label!r} has no threshold") from error
+    return thresholds

@@ -1,0 +1,59 @@
+"""An export, loaded as TF Serving loads it, against the Keras model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from relvit_keras.errors import InputError, some_of
+from relvit_keras.serving.exporting.forward import embedded_input
+from relvit_keras.serving.exporting.plan import Plan
+from relvit_keras.serving.protocol import EMBED, PREDICT, Tensors
+
+_TOLERANCE = 1e-4
+_NOT_SERVED = ("PyFunc", "EagerPyFunc", "Xla", "Cudnn")
+
+
+def check_export(path: Path, plan: Plan, request: Tensors, expected: Tensors) -> None:
+    """Raise unless the SavedModel in `path` holds core ops only, and replies as `expected`."""
+    # A session, since what `tf.saved_model.load` opens can still fail in one.
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(path))
+        _require_core_ops(graph.graph_def)
+
+        def run(name: str, rows: slice) -> Tensors:
+            signature = graph.signature_def[name]
+            feeds = {tensor.name: request[key][rows] for key, tensor in signature.inputs.items()}
+            return session.run({key: out.name for key, out in signature.outputs.items()}, feeds)
+
+        for rows in (slice(None), slice(1)):
+            reply, scores = run(PREDICT, rows), expected["scores"][rows]
+            named = [
+                [plan.labels.index(label.decode()) for label in row] for row in reply["labels"]
+            ]
+            _require_close("scores", reply["scores"], -np.sort(-scores)[:, : plan.top])
+            _require_close(
+                "labels", reply["scores"], np.take_along_axis(scores, np.array(named), 1)
+            )
+            _require_close("scores", reply.get("all_scores", scores), scores)
+        if embedded_input(plan):
+            _require_close("embedding", run(EMBED, slice(None))["embedding"], expected["embedding"])
+
+
+def _require_close(name: str, actual: NDArray[Any], expected: NDArray[Any]) -> None:
+    gap = np.abs(actual - expected).max() / max(1, np.abs(expected).max())
+    if not gap <= _TOLERANCE:  # NaN fails too.
+        raise InputError(
+            f"nothing was exported: the SavedModel and the Keras model are {gap:.2g} apart in "
+            f"their {name}. A model must give finite scores that depend on nothing but its own row"
+        )
+
+
+def _require_core_ops(graph: Any) -> None:
+    functions = graph.library.function
+    nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
+    ops = {node.op for node in nodes} - {function.signature.name for function in functions}
+    if foreign := [op for op in ops if op.startswith(_NOT_SERVED) or not hasattr(tf.raw_ops, op)]:
+        raise InputError(f"nothing was exported: TF Serving can't run {some_of(sorted(foreign))}")

@@ -1,0 +1,88 @@
+"""The signatures, traced and written as a SavedModel."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from relvit_keras.serving.exporting import forward
+from relvit_keras.serving.exporting.images import decode_images
+from relvit_keras.serving.exporting.plan import Plan
+from relvit_keras.serving.exporting.rewriting import keep_grouped_convolutions_unfused
+from relvit_keras.serving.exporting.words import split_questions, word_ids, word_table
+from relvit_keras.serving.protocol import CARD, EMBED, PREDICT
+
+_Tensors = dict[str, tf.Tensor]
+
+
+def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
+    root = tf.Module()
+    if plan.encoder:
+        root.word_table = word_table(plan.encoder)
+
+    def as_batch(request: _Tensors) -> _Tensors:
+        batch = dict(request)
+        if plan.image_size:
+            batch["image"] = decode_images(batch.pop("image_bytes"), plan.image_size, plan.framing)
+        if plan.encoder and "question" in batch:
+            batch["words"] = split_questions(batch["question"], plan.encoder.max_words)
+        if "words" in batch:
+            batch["question"] = word_ids(batch.pop("words"), root.word_table)
+        return batch
+
+    def predict(request: _Tensors) -> _Tensors:
+        return _reply(forward.outputs(model, plan, as_batch(request)), plan)
+
+    def embed(request: _Tensors) -> _Tensors:
+        return {"embedding": forward.embedding(model, plan, as_batch(request))}
+
+    def card(request: _Tensors) -> _Tensors:
+        # TF Serving runs nothing without an input, and batches only what leads with the batch.
+        return {"card": tf.fill(tf.shape(request["ignored"]), json.dumps(plan.card))}
+
+    specs = {
+        name: tf.TensorSpec(shape, dtype, name) for name, (dtype, shape) in plan.inputs.items()
+    }
+    signatures = {
+        PREDICT: _trace(predict, specs.values()),
+        CARD: _trace(card, [tf.TensorSpec([None], tf.string, "ignored")]),
+    }
+    if embedded := forward.embedded_input(plan):
+        signatures[EMBED] = _trace(embed, [specs[embedded]])
+    # Only what the signatures read, and each once. Tracking the model would write each twice.
+    used = {id(weight): weight for traced in signatures.values() for weight in traced.variables}
+    root.weights = list(used.values())
+    with TemporaryDirectory() as scratch:
+        labels = Path(scratch, "labels.json")
+        labels.write_text(json.dumps(plan.labels, indent=0, ensure_ascii=False), encoding="utf-8")
+        root.labels = tf.saved_model.Asset(str(labels))
+        tf.saved_model.save(root, str(path), signatures)
+    keep_grouped_convolutions_unfused(path)
+
+
+def _reply(result: tf.Tensor, plan: Plan) -> _Tensors:
+    scores = forward.as_scores(result, plan)
+    best = tf.math.top_k(result, plan.top).indices  # Before the activation, which saturates.
+    reply = {
+        "labels": tf.gather(plan.labels, best),
+        "scores": tf.gather(scores, best, batch_dims=1),
+    }
+    if plan.thresholds is not None:
+        reply |= {"all_scores": scores, "present": scores >= plan.thresholds}
+    return reply
+
+
+def _trace(function: Callable[[_Tensors], _Tensors], specs: Iterable[tf.TensorSpec]) -> Any:
+    # Keras asks XLA for some ops, such as grouped convolutions, and TF Serving has XLA off.
+    # This setting inlines those inner functions as plain ops.
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        traced = tf.function(function, autograph=False)
+        return traced.get_concrete_function({spec.name: spec for spec in specs})
+    finally:
+        tf.config.run_functions_eagerly(before)

@@ -1,0 +1,145 @@
+"""All that an export needs to know besides the model, checked, and read from it where it can be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relvit_keras._version import __version__
+from relvit_keras.choices import ACTIVATIONS, FRAMINGS
+from relvit_keras.errors import InputError, require_choice, require_positive
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.models import wrapping
+from relvit_keras.serving.protocol import FORMAT_VERSION, MAX_PIXELS, Tensors
+from relvit_keras.tasks.lookup import task_of_model
+from relvit_keras.tasks.models import kind_of
+
+_MADE_IN_THE_GRAPH = {"image", "image_bytes", "question", "words", "layout", "views", "concepts"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`export` explains the fields. `image_size` is None for a model that takes features."""
+
+    labels: list[str]
+    activation: str
+    top: int
+    thresholds: list[float] | None
+    image_size: int | None
+    framing: str
+    encoder: QuestionEncoder | None
+    example: Tensors
+    backbone_path: list[int] | None
+    scores: Mapping[str, Any] | None = None
+    source: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> dict[str, tuple[str, tuple[int | None, ...]]]:
+        """The dtype and shape of each tensor of a request."""
+        rows = {name: (array.dtype.name, array.shape[1:]) for name, array in self.example.items()}
+        if self.image_size:
+            rows["image_bytes"] = "string", ()
+        if self.encoder and self.encoder.num_layers:
+            rows["words"] = "string", (self.encoder.max_words,)
+            rows["layout"] = "int32", (self.encoder.num_layers, self.encoder.max_words)
+        elif self.encoder:
+            rows["question"] = "string", ()
+        return {name: (dtype, (None, *shape)) for name, (dtype, shape) in sorted(rows.items())}
+
+    @property
+    def card(self) -> dict[str, Any]:
+        image = {"size": self.image_size, "framing": self.framing, "max_pixels": MAX_PIXELS}
+        text = ("max_words", "num_layers", "prune", "parser")
+        return {
+            "format_version": FORMAT_VERSION,
+            "relvit_keras": __version__,
+            "source": self.source,
+            "scores": self.scores,
+            "inputs": {
+                name: {"dtype": dtype, "shape": shape}
+                for name, (dtype, shape) in self.inputs.items()
+            },
+            "image": image if self.image_size else None,
+            "question": self.encoder and {name: getattr(self.encoder, name) for name in text},
+            "activation": self.activation,
+            "top": self.top,
+            "classes": self.labels,
+            "thresholds": self.thresholds,
+        }
+
+
+def make_plan(
+    wrapped: keras.Model,
+    *,
+    labels: Sequence[str] | None = None,
+    activation: str | None = None,
+    top: int = 5,
+    thresholds: Mapping[str, float] | None = None,
+    image_size: int | None = None,
+    framing: str | None = None,
+    encoder: QuestionEncoder | None = None,
+    example: Mapping[str, ArrayLike] | None = None,
+    backbone: keras.Layer | str | None = None,
+) -> Plan:
+    model = wrapping.unwrapped(wrapped)
+    if not model.built:
+        raise InputError(f"{model.name} has no weights yet: train or call it first")
+    task = task_of_model(model, encoder)
+    is_ours = bool(kind_of(model, task.name).class_name)
+    if is_ours:
+        encoder, activation = encoder or task.encoder_of(model, None), activation or task.activation
+    # No default for another's model: a softmax applied twice would still look like scores.
+    require_choice("activation", activation, ACTIVATIONS)
+    require_positive(top=top, image_size=image_size)
+
+    names = getattr(model, "labels", None) if labels is None else labels
+    if names is None or isinstance(names, str) or not 0 < len(set(map(str, names))) == len(names):
+        raise InputError("labels must be a list of distinct names, one for each output")
+    names = list(map(str, names))
+    served_thresholds = task.served_thresholds(thresholds, names)
+    framing = framing or task.default_framing
+    require_choice("framing", framing, FRAMINGS)
+
+    arrays = _servable(example or {})
+    path = wrapping.find_backbone(wrapped, backbone)
+    if "features" not in arrays or (image_size and not is_ours):
+        image_size = image_size or _image_size(model, path)
+    else:
+        image_size = None
+    return Plan(
+        labels=names,
+        activation=str(activation),
+        top=min(top, len(names)),
+        thresholds=served_thresholds,
+        image_size=image_size,
+        framing=framing,
+        encoder=encoder,
+        example=arrays,
+        backbone_path=path,
+    )
+
+
+def _servable(example: Mapping[str, ArrayLike]) -> Tensors:
+    """The first row of each, in a dtype that REST carries."""
+    arrays = {}
+    for name, value in example.items():
+        array = np.asarray(value)
+        dtype = {"f": "float32", "i": "int32", "u": "int32", "b": "bool"}.get(array.dtype.kind)
+        if name in _MADE_IN_THE_GRAPH:
+            raise InputError(f"example holds only the inputs but image and question; got {name!r}")
+        if not (dtype and array.ndim and len(array)):
+            raise InputError(f"example[{name!r}] must be a batch of numbers")
+        arrays[name] = array[:1].astype(dtype)
+    return arrays
+
+
+def _image_size(model: keras.Model, backbone_path: list[int] | None) -> int:
+    if size := wrapping.declared_image_size(model, backbone_path):
+        return size
+    raise InputError(
+        f"{model.name} doesn't say what it takes: pass image_size=, or for a model of stored "
+        "features, example={'features': a_batch_of_them}"
+    )

@@ -1,0 +1,221 @@
+"""Question answering: which of the known answers fits a question about an image."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from relvit_keras._typing import Filled
+from relvit_keras.data.batching.examples import Examples, Reader
+from relvit_keras.data.images.queries import Queries
+from relvit_keras.data.tables import systematic
+from relvit_keras.data.tables.reading import read_text
+from relvit_keras.data.tables.records import TRAIN, Record, Table, locate
+from relvit_keras.errors import InputError, some_of
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.language.glove import read_glove
+from relvit_keras.language.parser import parser_version
+from relvit_keras.language.words import FIRST_WORD, build_vocabulary, split_words
+from relvit_keras.tasks import questions
+from relvit_keras.tasks.answer_scores import BlindGuesser, summarize_answers
+from relvit_keras.tasks.concepts import with_question_concepts
+from relvit_keras.tasks.models import ANSWERING, KINDS, ROUTED_MODELS
+from relvit_keras.tasks.predictor import Predictor
+from relvit_keras.tasks.task import Outputs, Task
+
+_log = logging.getLogger(__name__)
+
+
+class Answering(Task):
+    name = ANSWERING
+    default_model, default_framing = "mcan", "squash"
+    takes = "needs a question"
+    activation = "softmax"
+    metric = metric_title = class_metric_title = "accuracy"
+    blind_metric = "question_only"
+
+    def settle(self, settings: Filled, table: Table) -> dict[str, Any]:
+        if settings.prune and any(row.heads is not None for row in table.records):
+            raise InputError(f"{table.source}: pruning needs the parser's tags; remove 'heads'")
+        kind, preset = KINDS[settings.model], settings.preset or "small"
+        blocks = 0 if settings.aux in (None, "none") else 2
+        return {
+            "parser": anchored(settings.parser),
+            "preset": preset if kind.class_name else None,
+            # Of any split: a systematic one keeps its longest questions out of training.
+            "max_words": settings.max_words or min(max(_longest(table.records), 14), 46),
+            "trainable_blocks": self._trainable_blocks(settings, blocks),
+            "batch_size": settings.batch_size or 64,
+            "learning_rate": settings.learning_rate or kind.rates[preset],
+        }
+
+    def choose_framing(self, framing: str | None) -> str:
+        if framing == "crop":
+            raise InputError("a question's image is never cropped, as that could change the answer")
+        return super().choose_framing(framing)
+
+    def warnings(self, table: Table, unseen: Sequence[str]) -> list[str]:
+        warnings = []
+        if unseen:
+            warnings.append(
+                f"no training row has {some_of(unseen)}; no model can learn such a label"
+            )
+        if empty := [str(row.line) for row in table.records if not questions.words_of(row)]:
+            warnings.append(f"no words in the question of row {some_of(empty)}")
+        splits = defaultdict(set)
+        for row in table.records:
+            splits[row.image].add(row.split)
+        if shared := [image for image, found in splits.items() if len(found) > 1]:
+            warnings.append(f"{some_of(shared, 1)} have questions in more than one split")
+        return warnings
+
+    def cut_warnings(self, table: Table, settings: Filled) -> list[str]:
+        cut = [row for row in table.records if len(questions.words_of(row)) > settings.max_words]
+        return [
+            f"{locate(table.source, row.line)}: this question will be cut to {settings.max_words} "
+            f"words ({len(cut):,} in all)"
+            for row in cut[:1]
+        ]
+
+    def hold_out_unseen(
+        self, table: Table, share: float, pairs: Collection[str] | None, seed: int
+    ) -> tuple[Record, ...]:
+        if {systematic.SEEN, systematic.UNSEEN} & set(table.splits):
+            raise InputError(f"{table.source} is already split; give the table that it came from")
+        if pairs is not None:
+            raise InputError(f"{table.source} holds questions, which are held out by length")
+        rows = systematic.with_test_rows(table, seed, by_class=False)
+        return systematic.without_long_questions(table, rows, share)
+
+    def describe_unseen(self, table: Table) -> tuple[dict[str, Any], str]:
+        most = _longest(table.rows(TRAIN))
+        return {"most_words": most}, f"No training question has over {most} words"
+
+    def with_concepts(self, table: Table, settings: Filled) -> Table:
+        if not _takes_concepts_from_questions(table, settings):
+            return table
+        allowed = read_text(Path(settings.concepts)).split() if settings.concepts else None
+        return with_question_concepts(
+            table, allowed, max_concepts=settings.max_concepts, parser=settings.parser
+        )
+
+    def count_concepts(self, table: Table, settings: Filled) -> tuple[int, bool]:
+        if table.concepts or TRAIN not in table.splits:
+            return super().count_concepts(table, settings)
+        # The parser would tell, but it imports PyTorch.
+        return min(settings.max_concepts, len(build_vocabulary(table.questions(TRAIN)))), True
+
+    def concepts_of_rows(self, table: Table, rows: Table, parser: str) -> Table:
+        if not table.concepts or any(row.concepts for row in rows.records):
+            return rows
+        return with_question_concepts(rows, table.concepts, parser=parser)
+
+    def require_ready(self, table: Table, settings: Filled) -> None:
+        if _takes_concepts_from_questions(table, settings):
+            parser_version(settings.parser)
+        self.parser_version(table, settings, settings.model in ROUTED_MODELS)
+
+    def parser_version(self, table: Table, settings: Filled, lays_out: bool) -> str | None:
+        unparsed = lays_out and any(row.heads is None for row in table.records)
+        return parser_version(settings.parser) if unparsed else None
+
+    def reader(
+        self,
+        examples: Examples,
+        encoder: QuestionEncoder | None,
+        features: Any,
+        training: bool,
+        jitter: bool,
+    ) -> Reader:
+        if not encoder:
+            source = examples.table.source
+            raise InputError(f"{source} holds questions: pass encoder=, the model's encoder")
+        return questions.reader(examples, encoder, features)
+
+    def encoder_of(self, model: Any, given: QuestionEncoder | None) -> QuestionEncoder:
+        if not isinstance(encoder := given or getattr(model, "encoder", None), QuestionEncoder):
+            raise InputError(
+                f"{model.name} doesn't say how questions become its word ids. Pass encoder=, a "
+                "relvit_keras.language.QuestionEncoder, to rk.train"
+            )
+        return encoder
+
+    def build_model(self, backbone: Any, table: Table, settings: Filled) -> Any:
+        kind, vocabulary = KINDS[settings.model], build_vocabulary(table.questions(TRAIN))
+        options = kind.options(settings)
+        vectors = read_glove(settings.glove, vocabulary) if settings.glove else {}
+        if vectors:
+            options["embedding_dim"] = len(next(iter(vectors.values())))
+            _log.info(f"GloVe has {len(vectors):,} of the {len(vocabulary):,} words.")
+        model = kind.model_class.from_preset(
+            settings.preset, backbone, vocabulary, table.labels, **options
+        )
+        model.set_word_vectors(vectors)
+        return model
+
+    def loss(self, settings: Filled) -> Any:
+        from relvit_keras.losses import AnswerLoss
+
+        return AnswerLoss()
+
+    def keras_metric(self, table: Table, activation: str) -> Any:
+        from relvit_keras.metrics.streaming import AnswerAccuracy
+
+        return AnswerAccuracy()
+
+    def config_for(self, old: Any, table: Table) -> dict[str, Any]:
+        words = sorted({*old.encoder.vocabulary, *build_vocabulary(table.questions(TRAIN))})
+        return {"answers": table.labels, "vocabulary": words}
+
+    def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
+        words = [*range(FIRST_WORD), *model.encoder.vocabulary]
+        answers = {id(weight): (-1, model.labels) for weight in model.logits.weights}
+        return {id(model.reader.embedding.embeddings): (0, words), **answers}
+
+    def queries(self, rows: Sequence[Record]) -> Queries:
+        images, texts = [row.image for row in rows], [row.question or "" for row in rows]
+        return Queries(images, images, texts, [row.heads for row in rows])
+
+    def accepts(self, queries: Queries) -> bool:
+        return queries.questions is not None
+
+    def accepts_unlabelled(self, table: Table) -> bool:
+        return table.has_questions
+
+    def prepared(self, predictor: Predictor, queries: Queries) -> Queries:
+        return queries._replace(heads=questions.trees(predictor, queries))
+
+    def query_warnings(self, predictor: Predictor, queries: Queries) -> list[str]:
+        assert predictor.encoder
+        known = set(predictor.encoder.vocabulary)
+        foreign = [text for text in queries.questions or () if known.isdisjoint(split_words(text))]
+        return [f"the model knows no word of {some_of(foreign, 1)}"] * bool(foreign)
+
+    def outputs(self, predictor: Predictor, queries: Queries, title: str) -> Outputs:
+        return questions.outputs(predictor, queries, title)
+
+    def score(self, predictor: Predictor, rows: Sequence[Record], title: str) -> dict[str, Any]:
+        blind = BlindGuesser(predictor.own_rows().rows(TRAIN))
+        return summarize_answers(rows, self.best_labels(predictor, rows, title), blind)
+
+    def require_thresholds(self, subject: object) -> None:
+        raise InputError(f"{subject} answers questions, which needs no thresholds")
+
+    def served_thresholds(self, given: Mapping[str, float] | None, labels: Sequence[str]) -> None:
+        if given is not None:
+            raise InputError("thresholds are for recognition; a question has one best answer")
+
+
+def anchored(parser: str) -> str:
+    """Predicting needs the parser too, from any directory."""
+    return os.path.abspath(parser) if os.path.isdir(parser) else parser
+
+
+def _longest(rows: Sequence[Record]) -> int:
+    return max(len(split_words(text or "")) for text in {row.question for row in rows})
+
+
+def _takes_concepts_from_questions(table: Table, settings: Filled) -> bool:
+    return bool(settings.uses_concepts and (settings.concepts or not table.concepts))

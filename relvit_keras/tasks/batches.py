@@ -1,0 +1,84 @@
+"""A table as batches for `fit`."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from relvit_keras.choices import require_known_augmentations
+from relvit_keras.data.batching.examples import Examples
+from relvit_keras.data.stores.features import FeatureStore
+from relvit_keras.data.stores.regions import RegionStore
+from relvit_keras.data.tables.records import TRAIN, Table
+from relvit_keras.errors import require_positive
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.tasks.lookup import task_of
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+def batches(
+    table: Table,
+    split: str,
+    image_size: int = 224,
+    batch_size: int = 16,
+    *,
+    encoder: QuestionEncoder | None = None,
+    features: FeatureStore | RegionStore | None = None,
+    training: bool | None = None,
+    views: bool = True,
+    view_size: int | None = None,
+    framing: str | None = None,
+    jitter: bool = False,
+    skip: Collection[str] = (),
+    balance: bool = False,
+    accumulate: int = 1,
+    seed: int = 0,
+    epochs: Sequence[int] | None = None,
+) -> "tf.data.Dataset":
+    """Stream one split as `({"image", "views", "concepts", ...}, targets)` for `fit`.
+
+    Training batches are shuffled and augmented anew on each pass, and are all full, so that XLA
+    compiles once: the rows left over differ from pass to pass. Other batches have no views or
+    concepts, and hold every row in order.
+
+    Args:
+        table: From `load_table`. `targets` has a column for each of `table.labels`.
+        split: Which rows.
+        image_size: The side of the image.
+        batch_size: Rows in a batch, over all devices.
+        encoder: For a table of questions, the model's `encoder`, which adds its keys.
+        features: For questions, from `store_features` or `store_regions`: `"features"` then
+            replaces `"image"`, and there are no views.
+        training: By default, whether the split is `"train"`.
+        views: False leaves out `"views"` and `"concepts"`, for training with no auxiliary loss.
+        view_size: The side of the views, if it is another and the backbone takes both.
+        framing: See `prepare_image`. By default `"crop"`, and `"squash"` for questions.
+        jitter: In training, jitter a photo's colours as a view's are. Never a question's image.
+        skip: Augmentations to leave out: see `make_views`.
+        balance: Draw training rows with replacement, so that rare classes come as often as others.
+        accumulate: Stream each batch in this many equal parts, for an optimizer with as many
+            `gradient_accumulation_steps`.
+        seed: With the epoch and the place in it, fixes every draw.
+        epochs: Stream just these epochs, end to end, to repeat or resume a run exactly. Tell
+            `fit` that `steps_per_epoch=len(dataset) // len(epochs)`.
+    """
+    from relvit_keras.data.batching.pipeline import require_equal_parts, stream
+
+    require_positive(image_size=image_size, view_size=view_size, batch_size=batch_size)
+    require_positive(accumulate=accumulate)
+    require_equal_parts(batch_size, accumulate)
+    require_known_augmentations(skip)
+    task = task_of(table)
+    training = split == TRAIN if training is None else training
+    view_size = (view_size or image_size) if training and views and not features else None
+    framing = task.choose_framing(framing)
+    examples = Examples(table, table.rows(split), image_size, view_size, framing, skip, seed)
+    return stream(
+        examples,
+        task.reader(examples, encoder, features, training, jitter),
+        batch_size,
+        training=training,
+        balance=balance,
+        accumulate=accumulate,
+        epochs=epochs,
+    )

@@ -1,0 +1,59 @@
+"""A trained model, with all that stands between a query and its scores."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, log_softmax, softmax
+
+from relvit_keras.data.tables.records import Table
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.progress import progress
+from relvit_keras.tasks.sources import Source
+
+IMAGES_IN_A_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """What a task needs of a run.
+
+    Attributes:
+        activation: What makes scores of the model's outputs.
+        parser_version: Of the parser that made its training layouts, if one did.
+        own_rows: Reads the table that it trained on.
+    """
+
+    model: Any
+    labels: list[str]
+    source: Source
+    activation: str
+    encoder: QuestionEncoder | None
+    parser_version: str | None
+    own_rows: Callable[[], Table]
+    _input_keys: dict[tuple[str, ...], Any] = field(default_factory=dict)
+
+    def __call__(self, batch: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+        from relvit_keras.models import wrapping
+
+        if (names := tuple(batch)) not in self._input_keys:  # Finding them may trace the model.
+            self._input_keys[names] = wrapping.keys_for(self.model, batch)
+        inputs = wrapping.pick(batch, self._input_keys[names])
+        return np.asarray(self.model.predict_on_batch(inputs), float)
+
+    def scores(self, outputs: NDArray[Any]) -> NDArray[Any]:
+        """From 0 to 1."""
+        if self.activation == "softmax":
+            return softmax(outputs, axis=-1)
+        return expit(outputs) if self.activation == "sigmoid" else outputs
+
+    def ranks(self, outputs: NDArray[Any]) -> NDArray[Any]:
+        """In the order of the scores, across images too, but with no ties where those saturate."""
+        return log_softmax(outputs, axis=-1) if self.activation == "softmax" else outputs
+
+
+def image_batches(count: int, title: str) -> Iterator[slice]:
+    starts = progress(range(0, count, IMAGES_IN_A_BATCH), title)
+    return (slice(start, start + IMAGES_IN_A_BATCH) for start in starts)

@@ -1,0 +1,98 @@
+"""Questions and their images as a model's inputs. Many questions share an image."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.data.batching.examples import Example, Examples, Reader
+from relvit_keras.data.images.decoding import prepare_image
+from relvit_keras.data.images.queries import Queries
+from relvit_keras.data.stores.features import FeatureStore
+from relvit_keras.data.stores.regions import RegionStore
+from relvit_keras.data.tables.records import Record
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.language.parser import parser_version
+from relvit_keras.language.words import split_words
+from relvit_keras.tasks.predictor import IMAGES_IN_A_BATCH, Predictor, image_batches
+
+_IMAGE_CACHE_BYTES = 2**29
+_QUESTIONS_IN_A_BATCH = 64
+
+
+def words_of(row: Record) -> list[str]:
+    return split_words(row.question or "")
+
+
+def reader(
+    examples: Examples, encoder: QuestionEncoder, features: FeatureStore | RegionStore | None
+) -> Reader:
+    rows, shared = examples.rows, examples.shared()
+    text = encoder.encode([row.question or "" for row in rows], [row.heads for row in rows])
+    first_row = {row.image: index for index, row in reversed(list(enumerate(rows)))}
+    if features is not None:
+        features.require(first_row)
+
+    # An image never changes: that would change its questions' answers.
+    @lru_cache(_IMAGE_CACHE_BYTES // (examples.image_size**2 * 12))
+    def pixels(path: str) -> NDArray[np.float32]:
+        return prepare_image(examples.open(first_row[path]), examples.image_size, examples.framing)
+
+    def read(epoch: int, place: int, index: int) -> Example:
+        path = rows[index].image
+        visual = {"image": pixels(path)} if features is None else {"features": features[path]}
+        words = {key: values[index] for key, values in text.items()}
+        picture = examples.open(index) if examples.view_size else None
+        return visual | words | shared(epoch, place, index, picture)
+
+    return read
+
+
+def trees(predictor: Predictor, queries: Queries) -> Sequence[Sequence[int] | None]:
+    """Each question's tree from its table, or from the run's own; else None, to be parsed."""
+    assert predictor.encoder and queries.questions is not None
+    given = queries.heads or [None] * len(queries.questions)
+    if not predictor.encoder.num_layers or None not in given:
+        return given
+    if (trained := predictor.parser_version) is not None:
+        if (now := parser_version(predictor.encoder.parser)) != trained:
+            warnings.warn(f"the run was parsed by {trained}, and this is {now}", stacklevel=2)
+        return given
+    known = {tuple(words_of(row)): row.heads for row in predictor.own_rows().records}
+    return [
+        known.get(tuple(split_words(question))) if tree is None else tree
+        for question, tree in zip(queries.questions, given, strict=True)
+    ]
+
+
+def encoded(predictor: Predictor, queries: Queries) -> dict[str, NDArray[np.int32]]:
+    assert predictor.encoder and queries.questions is not None
+    return predictor.encoder.encode(queries.questions, trees(predictor, queries))
+
+
+def outputs(
+    predictor: Predictor, queries: Queries, title: str
+) -> Iterator[tuple[int, NDArray[Any]]]:
+    """(row, its outputs), in any order. Each distinct image is looked at once."""
+    text, images = encoded(predictor, queries), queries.images
+    keys = [image if isinstance(image, str) else id(image) for image in images]
+    by_key = dict(zip(keys, images, strict=True))
+    place = {key: index for index, key in enumerate(by_key)}
+    distinct, places = list(by_key.values()), np.array([place[key] for key in keys], int)
+    in_order = np.argsort(places, kind="stable")
+    by_batch = groupby(in_order, lambda row: places[row] // IMAGES_IN_A_BATCH)
+    size = min(_QUESTIONS_IN_A_BATCH, len(images))
+
+    for part, (_, group) in zip(image_batches(len(distinct), title), by_batch, strict=True):
+        visual = predictor.source.inputs(predictor.model, distinct[part])
+        waiting = list(group)
+        for start in range(0, len(waiting), size):
+            rows = waiting[start : start + size]
+            padded = np.resize(rows, size)  # One shape, so one compilation.
+            batch = {key: values[padded] for key, values in text.items()}
+            batch |= {key: values[places[padded] - part.start] for key, values in visual.items()}
+            yield from zip(rows, predictor(batch), strict=False)

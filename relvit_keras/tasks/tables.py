@@ -1,0 +1,36 @@
+"""What can be done with any table, each task in its own way."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from relvit_keras.data.tables.checks import count_labels, label_warnings
+from relvit_keras.data.tables.records import TRAIN, Table
+from relvit_keras.errors import InputError
+from relvit_keras.tasks.lookup import task_of
+
+
+def systematic_split(
+    table: Table, share: float = 0.25, *, pairs: Collection[str] | None = None, seed: int = 0
+) -> Table:
+    """Take some `verb:object` pairs, or the longest questions, out of `train` and `val`.
+
+    Each pair's verb and object both stay in training. A run then scores its `test` rows on the
+    seen and the unseen pairs apart. Questions' `test` rows become the splits `seen` and `unseen`.
+
+    Args:
+        table: If it has no `test` rows, a fifth of its training images become those.
+        share: Of the pairs or questions to hold out. Questions go a whole length at a time: as
+            many lengths as fit, and at least one.
+        pairs: Hold out just these.
+        seed: Picks the pairs, and any test rows.
+    """
+    if not 0 < share < 1:
+        raise InputError(f"share must be above 0 and under 1; got {share}")
+    return replace(table, records=task_of(table).hold_out_unseen(table, share, pairs, seed))
+
+
+def table_warnings(table: Table) -> list[str]:
+    """What can be trained on, but may not be what was meant."""
+    unseen = [label for label, count in count_labels(table).get(TRAIN, {}).items() if not count]
+    warnings = [*task_of(table).warnings(table, unseen), *label_warnings(table)]
+    return [f"{table.source}: {warning}" for warning in warnings]

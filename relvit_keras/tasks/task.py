@@ -1,0 +1,192 @@
+"""What a kind of problem must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras._typing import Filled
+from relvit_keras.backbones import sources
+from relvit_keras.choices import FRAMINGS
+from relvit_keras.data.batching.examples import Examples, Reader
+from relvit_keras.data.images.queries import Queries
+from relvit_keras.data.tables.records import Record, Table
+from relvit_keras.errors import require_choice
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.tasks.predictor import Predictor
+
+# Each row's place, with the model's outputs for it, in any order.
+Outputs = Iterable[tuple[int, NDArray[Any]]]
+_ROWS_AT_ONCE = 200_000  # GQA's server wants four million answers.
+
+
+class Task(ABC):
+    """All that differs by kind of problem. Code elsewhere asks this, and never which kind it is.
+
+    Attributes:
+        name: As the table of models has it.
+        takes: Ends "a model that ...", in the refusal of another task's query.
+        activation: What makes scores of the logits, unless a model or its loss says otherwise.
+        metric: The key of the score that chooses an epoch.
+        metric_title: That score's name for people, as `class_metric_title` is one class's.
+        blind_metric: The key of the score that ignoring the image would get.
+    """
+
+    name: ClassVar[str]
+    default_model: ClassVar[str]
+    default_framing: ClassVar[str]
+    takes: ClassVar[str]
+    activation: ClassVar[str]
+    metric: ClassVar[str]
+    metric_title: ClassVar[str]
+    class_metric_title: ClassVar[str]
+    blind_metric: ClassVar[str]
+
+    # Settings.
+
+    @abstractmethod
+    def settle(self, settings: Filled, table: Table) -> dict[str, Any]:
+        """The values of the settings that depend on the task, given or not."""
+
+    def choose_framing(self, framing: str | None) -> str:
+        framing = framing or self.default_framing
+        require_choice("framing", framing, FRAMINGS)
+        return framing
+
+    def _trainable_blocks(self, settings: Filled, if_pretrained: int) -> int | None:
+        if settings.trainable_blocks is not None:
+            return settings.trainable_blocks
+        name = settings.backbone
+        whole = name in sources.UNTRAINED or name.endswith(".keras") or name.startswith(sources.OWN)
+        return None if whole or settings.recipe or settings.init_from else if_pretrained
+
+    # Tables.
+
+    @abstractmethod
+    def warnings(self, table: Table, unseen: Sequence[str]) -> list[str]:
+        """What may not be meant. `unseen` holds the labels that no training row has."""
+
+    def cut_warnings(self, table: Table, settings: Filled) -> list[str]:
+        """What of the table the model will not see."""
+        return []
+
+    @abstractmethod
+    def hold_out_unseen(
+        self, table: Table, share: float, pairs: Collection[str] | None, seed: int
+    ) -> tuple[Record, ...]:
+        """The rows of `systematic_split`."""
+
+    @abstractmethod
+    def describe_unseen(self, table: Table) -> tuple[dict[str, Any], str]:
+        """What such a split keeps from training, as values and as a sentence."""
+
+    def with_concepts(self, table: Table, settings: Filled) -> Table:
+        """The table, with the concepts that training needs."""
+        return table
+
+    def count_concepts(self, table: Table, settings: Filled) -> tuple[int, bool]:
+        """How many `with_concepts` would give, and whether that is only a bound."""
+        return len(table.concepts), False
+
+    def concepts_of_rows(self, table: Table, rows: Table, parser: str) -> Table:
+        """Held-out `rows`, marked `train`, with concepts as a run's `table` got its own."""
+        return rows
+
+    @abstractmethod
+    def require_ready(self, table: Table, settings: Filled) -> None:
+        """Raise if training would lack its concepts, or a parser that it needs."""
+
+    def parser_version(self, table: Table, settings: Filled, lays_out: bool) -> str | None:
+        """Of the parser that makes the model's layouts, if it `lays_out` and needs one."""
+        return None
+
+    # Training.
+
+    @abstractmethod
+    def reader(
+        self,
+        examples: Examples,
+        encoder: QuestionEncoder | None,
+        features: Any,
+        training: bool,
+        jitter: bool,
+    ) -> Reader:
+        """Makes one row's arrays. `batches` explains the arguments."""
+
+    @abstractmethod
+    def encoder_of(self, model: Any, given: QuestionEncoder | None) -> QuestionEncoder | None:
+        """What turns text into this task model's inputs. Raises if it needs one and has none."""
+
+    @abstractmethod
+    def build_model(self, backbone: Any, table: Table, settings: Filled) -> Any:
+        """One of this package's task models."""
+
+    @abstractmethod
+    def loss(self, settings: Filled) -> Any:
+        """On logits."""
+
+    @abstractmethod
+    def keras_metric(self, table: Table, activation: str) -> Any:
+        """Logs `metric`."""
+
+    @abstractmethod
+    def config_for(self, old: Any, table: Table) -> dict[str, Any]:
+        """What changes in a model's configuration when it is carried over to another table."""
+
+    @abstractmethod
+    def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
+        """By a weight's id: the axis that runs over labels or words, and the name of each place."""
+
+    # Predicting and scoring.
+
+    @abstractmethod
+    def queries(self, rows: Sequence[Record]) -> Queries: ...
+
+    @abstractmethod
+    def accepts(self, queries: Queries) -> bool: ...
+
+    @abstractmethod
+    def accepts_unlabelled(self, table: Table) -> bool: ...
+
+    def prepared(self, predictor: Predictor, queries: Queries) -> Queries:
+        """With all that the run knows of them, such as its own questions' trees."""
+        return queries
+
+    def query_warnings(self, predictor: Predictor, queries: Queries) -> list[str]:
+        return []
+
+    @abstractmethod
+    def outputs(self, predictor: Predictor, queries: Queries, title: str) -> Outputs: ...
+
+    def all_outputs(self, predictor: Predictor, rows: Sequence[Record], title: str) -> NDArray[Any]:
+        """(rows, labels)."""
+        found = np.empty((len(rows), len(predictor.labels)))
+        for index, outputs in self.outputs(predictor, self.queries(rows), title):
+            found[index] = outputs
+        return found
+
+    def best_labels(self, predictor: Predictor, rows: Sequence[Record], title: str) -> list[str]:
+        best = [""] * len(rows)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            queries = self.queries(rows[start : start + _ROWS_AT_ONCE])
+            for index, outputs in self.outputs(predictor, queries, title):
+                best[start + index] = predictor.labels[outputs.argmax()]
+        return best
+
+    @abstractmethod
+    def score(self, predictor: Predictor, rows: Sequence[Record], title: str) -> dict[str, Any]:
+        """One split's scores."""
+
+    # Serving.
+
+    def require_thresholds(self, subject: object) -> None:
+        """Raise unless a label's presence is decided by a threshold."""
+        return
+
+    @abstractmethod
+    def served_thresholds(
+        self, given: Mapping[str, float] | None, labels: Sequence[str]
+    ) -> list[float] | None:
+        """Each label's, if a server's reply says which are present."""

@@ -1,0 +1,72 @@
+"""From settings to a compiled model. `recipes/photos.py` spells out the same steps."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from relvit_keras._typing import Filled
+from relvit_keras.backbones.blocks import freeze
+from relvit_keras.backbones.presets import from_preset
+from relvit_keras.backend.internals import all_layers
+from relvit_keras.choices import JIT
+from relvit_keras.data.tables.records import Table
+from relvit_keras.models import RelViT, RUBi, wrapping
+from relvit_keras.models.backbone import Backbone
+from relvit_keras.runs.contents import Contents
+from relvit_keras.settings import relvit_arguments
+from relvit_keras.tasks.lookup import task_of
+from relvit_keras.tasks.transfer import model_for
+from relvit_keras.training.adoption import has_own_steps
+from relvit_keras.training.inheritance import source_run
+from relvit_keras.training.optimizers import fine_tuning_optimizer
+from relvit_keras.training.outputs import activation_for
+from relvit_keras.training.parts import Parts
+
+_log = logging.getLogger(__name__)
+
+
+def assemble(table: Table, settings: Filled, parts: Parts, steps: int, out: Path) -> keras.Model:
+    """The model of the run in `out`, which will take so many `steps`."""
+    task = task_of(table)
+    model = parts.model or _task_model(table, settings, parts.backbone, out)
+    if not isinstance(model, RelViT) and not has_own_steps(model):
+        if settings.rubi and not isinstance(model, RUBi):
+            model = RUBi(model)
+        model = RelViT(model, len(table.concepts), parts.backbone, **relvit_arguments(settings))
+
+    optimizer = parts.optimizer or fine_tuning_optimizer(
+        settings.learning_rate,
+        settings.backbone_learning_rate,
+        steps,
+        accumulate=settings.accumulate,
+        backbone=parts.backbone,
+    )
+    loss = parts.loss or task.loss(settings)
+    activation = activation_for(wrapping.unwrapped(model), loss, task.activation)
+    metrics = [task.keras_metric(table, activation)]
+    model.compile(optimizer=optimizer, loss=loss, metrics=metrics, jit_compile=JIT[settings.jit])
+    return model
+
+
+def _task_model(table: Table, settings: Filled, backbone: keras.Model | None, out: Path) -> Any:
+    if settings.init_from:
+        return _carried_over(table, settings, source_run(settings, out))
+    backbone = backbone or from_preset(
+        settings.backbone, settings.image_size, settings.trainable_blocks, dtype=settings.dtype
+    )
+    return task_of(table).build_model(backbone, table, settings)
+
+
+def _carried_over(table: Table, settings: Filled, run: Contents) -> Any:
+    old = run.model if settings.dtype == "float32" else run.load_model()
+    if settings.trainable_blocks != run.settings.trainable_blocks:
+        for layer in all_layers(old.backbone):
+            layer.trainable = True
+        freeze(old.backbone, settings.backbone, settings.trainable_blocks)
+    if isinstance(old.backbone, Backbone):  # In release 0.1.0, it did not keep its own name.
+        old.backbone._source = old.backbone._source or settings.backbone
+    known = len(set(old.labels) & set(table.labels))
+    _log.info(f"The model knows {known:,} of the {len(table.labels):,} labels.")
+    return model_for(table, old)

@@ -1,0 +1,206 @@
+"""One run in training. `train`, the commands, the studies and the recipes all go through this."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import keras
+
+from relvit_keras import backend
+from relvit_keras.backend.base import accumulated_parts, readers_errors
+from relvit_keras.data.batching import pipeline
+from relvit_keras.data.tables.records import TRAIN, VAL, Table
+from relvit_keras.errors import InputError
+from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.models import wrapping
+from relvit_keras.settings import Settings
+from relvit_keras.tasks.batches import batches
+from relvit_keras.tasks.lookup import task_of
+from relvit_keras.tasks.sources import source_of
+from relvit_keras.training.description import Description
+from relvit_keras.training.distribution import distribute
+from relvit_keras.training.recorder import RunRecorder
+
+_SHARED_WITH_BATCHES = (
+    "image_size", "batch_size", "view_size", "framing", "balance", "accumulate", "seed",
+)  # fmt: skip
+
+
+class Experiment:
+    """All that surrounds `fit` in a script that writes a run folder. Use it in a `with` block.
+
+    The block seeds Keras and, if the settings say `distribute`, shares what is made in it among
+    the devices. While `fit` runs it holds the folder's lock, and saves before Ctrl-C takes effect.
+
+        with rk.training.Experiment("runs/photos", table, settings, resume=True) as experiment:
+            if not experiment.finished:
+                model = ...  # Make and compile it here.
+                train, val = experiment.batches(model)
+                model.fit(train, validation_data=val, **experiment.fit_arguments())
+
+    Args:
+        folder: New or empty, unless resuming. Nothing is written until training begins.
+        table: What the model trains on.
+        settings: Leave out what the model can tell, such as its backbone and image size.
+        resume: Continue the run in `folder`, if there is one, from its checkpoint.
+
+    Attributes:
+        settings: With the defaults filled in, and after `batches` with the model's own values.
+        is_first: Whether this process keeps the run. Of several hosts, only the first does.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        table: Table,
+        settings: Settings | None = None,
+        resume: bool = False,
+    ) -> None:
+        self._folder, self._table, self._resume = folder, table, resume
+        self._given = settings or Settings()
+        self.settings: Any = self._given.for_table(table)
+        self.is_first = True
+        self._entered: RunRecorder | None = None
+
+    def __enter__(self) -> Self:
+        pipeline.hide_gpus_from_tensorflow()
+        with ExitStack() as scope:
+            if self.settings.distribute:
+                self.is_first = scope.enter_context(distribute())
+            self._entered = RunRecorder(self._folder, self._table, self._given, self._resume)
+            scope.enter_context(self._entered._held)
+            scope.enter_context(readers_errors())
+            self._scope = scope.pop_all()
+        keras.utils.set_random_seed(self.settings.seed)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._scope.__exit__(*exception)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the folder holds a run with no epoch left, so that there is nothing to `fit`."""
+        return not self._recorder.epochs
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """What a learning rate schedule counts: batches, or their parts under `accumulate`."""
+        rows, parts = len(self._table.rows(TRAIN)), self.settings.accumulate
+        size = pipeline.training_batch_size(
+            self._table.source, rows, self.settings.batch_size, parts
+        )
+        return int(rows // size * parts)
+
+    def batches(
+        self,
+        model: keras.Model,
+        *,
+        backbone: keras.Layer | str | None = None,
+        encoder: QuestionEncoder | None = None,
+        jitter: bool = False,
+    ) -> tuple[Any, Any]:
+        """Check the model against the settings, and return its training and validation batches.
+
+        The training batches hold the epochs that are left. With no `val` rows, the second is None.
+
+        Args:
+            model: As it will train: with any `RelViT` around it, and compiled.
+            backbone: Of your own model, as for `RelViT`, unless that already knows it.
+            encoder: For your own question model, what makes its `"question"` and `"layout"`.
+            jitter: As for `data.batches`.
+        """
+        recorder, table = self._recorder, self._table
+        if self.finished:
+            raise InputError(f"{self._folder} has no epoch left; see experiment.finished")
+        task_model = wrapping.unwrapped(model)
+        encoder = task_of(table).encoder_of(task_model, encoder)
+        recorder._hints = {"named_backbone": backbone, "named_encoder": encoder}
+        description = Description(model, table, self._given, backbone, encoder)
+        if not recorder._is_trusted:
+            self.settings = description.settings()
+        self._require_suited(description)
+
+        settings = self.settings
+        shared = {name: getattr(settings, name) for name in _SHARED_WITH_BATCHES}
+        shared |= {
+            "encoder": encoder,
+            "features": source_of(settings).training_features(task_model, table),
+        }
+        train = batches(
+            table,
+            TRAIN,
+            views=settings.aux != "none",
+            jitter=jitter,
+            skip=settings.skip_augmentations,
+            epochs=recorder.epochs,
+            **shared,
+        )
+        val = batches(table, VAL, **shared) if VAL in table.splits else None
+        return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
+
+    def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
+        """What `fit` needs to keep the run and to resume it, with your own `callbacks` too."""
+        return {
+            "initial_epoch": self._recorder.epochs.start,
+            "epochs": self.settings.epochs,
+            "steps_per_epoch": self.steps_per_epoch,
+            "shuffle": False,  # The batches shuffle themselves.
+            # The recorder comes last, so that it saves what the others changed or logged.
+            "callbacks": [*callbacks, self._recorder],
+            "verbose": 0,
+        }
+
+    @property
+    def _recorder(self) -> RunRecorder:
+        if self._entered is None:
+            raise InputError("use an Experiment in a `with` block")
+        return self._entered
+
+    def _require_suited(self, description: Description) -> None:
+        model, table, relvit = description.model, self._table, description.relvit
+        description.require_tables_labels()
+        if len(labels := getattr(description.task_model, "labels", table.labels)) != len(
+            table.labels
+        ):
+            raise InputError(
+                f"the model has {len(labels):,} labels, and {table.source} has "
+                f"{len(table.labels):,}. Build it with table.labels"
+            )
+        if self.settings.uses_concepts and relvit:
+            queues, concepts = relvit.auxiliary.dictionary.num_concepts, len(table.concepts)
+            if not 0 < concepts <= queues:
+                raise InputError(
+                    f"RelViT has {queues:,} concepts, and {table.source} has {concepts:,}. Build "
+                    "it with len(table.concepts); for questions, see with_question_concepts"
+                )
+        if (
+            model.compiled
+            and (parts := accumulated_parts(model.optimizer)) != self.settings.accumulate
+        ):
+            raise InputError(
+                f"the optimizer takes {parts} step(s) for each update, and the setting accumulate "
+                f"is {self.settings.accumulate}. Make the two equal"
+            )
+        if self.settings.distribute and not isinstance(model, backend.Steps):
+            raise InputError("to distribute your own model, wrap it: RelViT(model, 0, mode='none')")
+
+
+def fit(experiment: Experiment, model: keras.Model, callbacks: Iterable[Any], **hints: Any) -> None:
+    """The package's only call of `fit`. `hints` are for `Experiment.batches`."""
+    train, val = experiment.batches(model, **hints)
+    model.fit(train, validation_data=val, **experiment.fit_arguments(callbacks))
+
+
+def _as_taken_by(model: keras.Model, dataset: Any) -> Any:
+    """This package's models take the dict. Another may take one tensor, or a list."""
+    if isinstance(model, backend.Steps):
+        return dataset
+    shapes = {key: (None, *spec.shape[1:]) for key, spec in dataset.element_spec[0].items()}
+    keys = wrapping.input_keys(model, shapes)
+
+    def arranged(inputs: Any, targets: Any) -> Any:
+        picked = wrapping.pick(inputs, keys)
+        return tuple(picked) if isinstance(picked, list) else picked, targets
+
+    return dataset.map(arranged)
