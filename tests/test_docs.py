@@ -35,35 +35,43 @@ def assert_prints_as_shown(text, names):
     assert result.attempted and not result.failed
 
 
-def example(page, language="python"):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[0]
+def examples(page, language="python"):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_readme_example(scenes, tmp_path, monkeypatch):
-    code = example("README.md")
+    (code,) = examples("README.md")
     assert len(code.splitlines()) < 20
-    smaller = {"photos.csv": str(scenes), "hf://facebook/dinov2-small": "tiny", "224": "32"}
-    for large, small in smaller.items():
+    smaller = {"photos.csv": str(scenes), "hf://facebook/dinov2-small": "tiny_cnn", "224": "32"}
+    for large, small in (smaller | {"new.jpg": f"{scenes.parent}/images/test_0000.png"}).items():
         code = code.replace(large, small)
     monkeypatch.chdir(tmp_path)
     exec(code, {})
-    assert len(rk.load_model("photos.keras").labels) == 12
+    settings = rk.load_run("runs/mine").settings
+    assert (settings.backbone, settings.trainable_blocks, settings.aux) == ("tiny_cnn", 2, "relvit")
+    assert (tmp_path / "savedmodels/mine/1/saved_model.pb").exists()
 
 
-def test_own_model_example(scenes):
-    names = {"paths": sorted(scenes.parent.glob("images/test_*")), "classes": [0, 1, 2] * 4}
-    exec(example("docs/own-model.md"), names)
-    assert names["model"].auxiliary.dictionary.writes.numpy().tolist() == [8, 8, 8]
+def test_own_model_examples(scenes, tmp_path, monkeypatch):
+    paths = sorted(map(str, scenes.parent.glob("images/test_*")))
+    names = {"paths": paths, "classes": [0, 1, 2] * 4}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    for code in examples("docs/own-model.md"):
+        exec(code.replace("photos.csv", str(scenes)), names)
+    assert names["run"].settings.learning_rate == 0.01
+    assert rk.load_run("runs/by-hand").settings.queue_size == 5
+    assert names["model"].auxiliary.dictionary.writes.numpy().tolist() == [12, 12, 12]
 
 
 def test_layout_example():
-    assert_prints_as_shown(example("docs/routing.md", "pycon"), {"rk": rk})
+    assert_prints_as_shown(examples("docs/routing.md", "pycon")[0], {"rk": rk})
 
 
 @pytest.mark.every_backend
 def test_own_capsule_network_example(question_scenes):
     keras.utils.set_random_seed(0)
     names = {"table": rk.data.load_table(question_scenes)}
-    exec(example("docs/routing.md"), names)
+    exec(examples("docs/routing.md")[0], names)
     losses = names["model"].history.history["loss"]
     assert losses[-1] < 0.9 * losses[0]

@@ -41,10 +41,10 @@ class FitWatcher(keras.callbacks.Callback):
 class Hooks(keras.Model):
     """Where a model joins in its backend's steps."""
 
-    @wraps(keras.Model.compile)
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
-        if (rates := fine_tuning_in(self.optimizer)) and self._knows_backbone():
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Not in `compile`: Keras won't restore the optimizer of a model that overrides that.
+        if name == "optimizer" and (rates := fine_tuning_in(value)) and self._knows_backbone():
             rates.follow(lambda: getattr(self._backbone(), "weights", []))
 
     @wraps(keras.Model.fit)

@@ -154,6 +154,7 @@ class RelViT(backend.Steps):
         # The teacher copies the student's values, which XLA can't do while it traces a step.
         with backend.outside_trace():
             self._task_keys = wrapping.input_keys(self.task_model, _for_task(shapes))
+            wrapping.build_on(self.task_model, _for_task(shapes), self._task_keys)
             if self.auxiliary is None or self.auxiliary.built:
                 return
             if "image" not in shapes:

@@ -1,6 +1,7 @@
 """How the package finds its way around a model that it did not write."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -141,6 +142,13 @@ def _takes_a_tensor(model: keras.Model, image_shape: Shape) -> bool:
     except Exception:  # How it fails is up to its code and the backend.
         return False
     return True
+
+
+def build_on(model: keras.Model, shapes: Mapping[str, Shape], keys: Any) -> None:
+    """Give a subclass its weights, so that `load_weights` has somewhere to put a file's."""
+    if not model.built:
+        with suppress(Exception):  # It may need other keys or dtypes. Its first batch has those.
+            model(pick({key: keras.KerasTensor(shape) for key, shape in shapes.items()}, keys))
 
 
 def keys_for(model: keras.Model, batch: Mapping[str, Tensor]) -> Any:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import expit, log_softmax, softmax
 
 from relvit_keras.data.tables.records import Table
 from relvit_keras.language.encoder import QuestionEncoder
@@ -46,12 +46,14 @@ class Predictor:
     def scores(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """From 0 to 1."""
         if self.activation == "softmax":
-            return softmax(outputs, axis=-1)
-        return expit(outputs) if self.activation == "sigmoid" else outputs
+            return scipy.special.softmax(outputs, axis=-1)
+        return scipy.special.expit(outputs) if self.activation == "sigmoid" else outputs
 
     def ranks(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """In the order of the scores, across images too, but with no ties where those saturate."""
-        return log_softmax(outputs, axis=-1) if self.activation == "softmax" else outputs
+        if self.activation == "softmax":
+            return scipy.special.log_softmax(outputs, axis=-1)
+        return outputs
 
 
 def image_batches(count: int, title: str) -> Iterator[slice]:

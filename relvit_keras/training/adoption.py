@@ -128,7 +128,7 @@ def _try_out(description: Description, size: int) -> NDArray[Any]:
             model.save(path := Path(folder, "model.keras"))
             again = call(load_model(path, own_classes(model), compile=False))
     except (InputError, NotImplementedError, TypeError, ValueError) as error:
-        cause = str(error).strip().removeprefix(f"{path}: ")[:400]
+        cause = " ".join(str(error).split()).removeprefix(f"{path}: ").partition(". ")[0][:400]
         raise InputError(
             f"a run must be able to save {model.name} and open it again, and can't: {cause}",
             hint="Give each of your classes a get_config, and use no Lambda layer",

@@ -5,7 +5,7 @@ import pytest
 
 import relvit_keras as rk
 from relvit_keras.choices import AUGMENTATIONS
-from relvit_keras.data import make_views
+from relvit_keras.data import make_views, prepare_image
 
 NOISE = np.random.default_rng(0).integers(40, 160, (112, 112, 3), dtype="uint8")
 
@@ -52,3 +52,24 @@ def test_refuses_an_unknown_step():
         rk.InputError, match="one of crop, jitter, hue, grey, blur, flip; got 'gray'"
     ):
         make_views(NOISE, 8, 0, skip=["gray"])
+
+
+def test_views_and_pixels_inside_dataset_map(scenes):
+    import tensorflow as tf
+
+    paths = [str(path) for path in sorted(scenes.parent.glob("images/test_*"))[:3]]
+
+    def load(index, image):
+        return prepare_image(image, 8), make_views(image, 16, (5, index), skip=["grey"])
+
+    files = tf.data.Dataset.from_tensor_slices(paths)
+    for images in (files, files.map(lambda path: tf.io.decode_png(tf.io.read_file(path)))):
+        dataset = images.enumerate().map(load)
+        assert [spec.shape for spec in dataset.element_spec] == [(8, 8, 3), (2, 16, 16, 3)]
+        for index, (pixels, views) in enumerate(dataset):
+            np.testing.assert_array_equal(pixels, prepare_image(paths[index], 8))
+            np.testing.assert_array_equal(
+                views, make_views(paths[index], 16, (5, index), skip=["grey"])
+            )
+    first, second = files.take(1).repeat(2).map(lambda path: make_views(path, 16, None))
+    assert np.any(first != second)

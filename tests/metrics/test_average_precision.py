@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from relvit_keras.metrics import MeanAveragePrecision, average_precision, mean_average_precision
 from relvit_keras.metrics.exact import summarize
@@ -52,3 +53,17 @@ def test_equals_the_reference_on_hico(test_data):
     expected = json.loads((test_data / "reference/scores.json").read_text())["hico"]["sklearn"]
     actual = mean_average_precision(positive[kept], scores[kept])
     assert actual == pytest.approx(expected["map"], abs=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "none"])
+def test_the_metric_ranks_by_the_scores(activation):
+    rng = np.random.default_rng(0)
+    targets = np.eye(4)[rng.integers(4, size=200)]
+    # Each row's own offset changes the logits' order across rows, and not the softmax's.
+    logits = (2 * targets + rng.normal(size=(200, 4)) + 9 * rng.normal(size=(200, 1))).astype(
+        "float32"
+    )
+    scores = softmax(logits, axis=1)
+    metric = MeanAveragePrecision(4, activation=activation)
+    metric.update_state(targets, logits if activation == "softmax" else scores)
+    assert float(metric.result()) == pytest.approx(mean_average_precision(targets, scores), abs=0.2)

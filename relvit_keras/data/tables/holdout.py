@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from relvit_keras.data.tables.records import TRAIN, VAL, Record
 from relvit_keras.errors import InputError
@@ -76,6 +75,8 @@ def hold_out(
 
 def _units(records: Sequence[Record]) -> list[list[Record]]:
     """The sets of rows that can't be parted, in an order that ignores the table's."""
+    from scipy.cluster.hierarchy import DisjointSet  # Late, to keep `relvit --help` quick.
+
     linked = DisjointSet(record.image for record in records)
     first_of_group: dict[str, str] = {}
     for record in records:

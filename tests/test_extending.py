@@ -1,0 +1,84 @@
+"""The examples of `docs/extending.md`, each applied to a copy of the package."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import relvit_keras as rk
+from tests.helpers import ROOT, SHORT_FLAGS
+from tests.test_architecture import ORDER
+
+PAGE = (ROOT / "docs/extending.md").read_text()
+SETTING, MODULE, LINE, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.fixture
+def package(tmp_path):
+    return shutil.copytree(ROOT / "relvit_keras", tmp_path / "relvit_keras")
+
+
+def insert(path, after, code):
+    text = path.read_text()
+    assert text.count(after) == 1
+    path.write_text(text.replace(after, after + textwrap.indent(code, "    ")))
+
+
+def python(package, *arguments, status=0):
+    """The copy comes first on the path, since it lies in the working directory."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr[-4000:]
+    return done.stderr if status else done.stdout
+
+
+def test_the_map_has_the_folders_in_their_order():
+    rows = re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE)[1:]
+    assert re.findall(r"`(\w+)", " ".join(rows)) == [name for name in ORDER if name[0] != "_"]
+
+
+def test_a_setting_is_one_declaration(package, scenes):
+    insert(package / "settings.py", "    # fmt: off\n", SETTING)
+    train = "-m", "relvit_keras", "train", scenes, "--out", "run", *SHORT_FLAGS, "--epochs", 1
+    assert "must be above 0" in python(package, *train, "--local-temperature", 0, status=1)
+    python(package, *train, "--local-temperature", 0.25)
+    # A run reads this back from its `RelViT`, and would refuse a model that had another.
+    manifest = json.loads((package.parent / "run/run.json").read_text())
+    assert manifest["settings"]["local_temperature"] == 0.25
+    refusal = python(package, *train, "--resume", status=1)
+    assert "began with local_temperature 0.25, not 0.1" in refusal
+
+
+def test_a_benchmark_is_one_module_and_one_line(package, question_scenes):
+    (package / "datasets/riddles.py").write_text(MODULE)
+    insert(package / "datasets/scorers.py", "BENCHMARKS = {\n", LINE)
+    (folder := package.with_name("riddles")).mkdir()
+    table = rk.data.load_table(question_scenes, val_share=0)
+    for split, spell in (("train", str.lower), ("test", str.upper)):
+        rows = {
+            f"r{row.line}": {
+                "image": row.image,
+                "question": row.question,
+                "answer": spell(row.labels[0]),
+            }
+            for row in table.rows(split)
+        }
+        (folder / f"{split}.json").write_text(json.dumps(rows))
+
+    printed = python(package, "-c", SCRIPT)
+    predictions = package.parent / "runs/riddles/predictions/test.json"
+    right = [
+        x["guess"].upper() == rows[x["riddle"]]["answer"]
+        for x in json.loads(predictions.read_text())
+    ]
+    expected = {"accuracy": 100 * sum(right) / len(rows)}
+    assert expected["accuracy"] and printed == f"{ {'test': {'rows': len(rows)} | expected} }\n"
+    files = "--annotations", folder / "test.json", "--predictions", predictions
+    assert (
+        json.loads(python(package, "-m", "relvit_keras", "score", "riddles", *files, "--json"))
+        == expected
+    )
