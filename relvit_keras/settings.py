@@ -101,7 +101,7 @@ class Settings:
     )
     aux_weight: float = setting(
         0.1, "the weight of the auxiliary losses, the paper's alpha",
-        check=require_positive, relvit="alpha",
+        check=within(0), relvit="alpha",
     )
     teacher_momentum: float = setting(
         choices.TEACHER_MOMENTUM, "the EMA momentum of the teacher",

@@ -30,7 +30,10 @@ def count_trainable_blocks(backbone: keras.Layer, claimed: int | None) -> int | 
     if not trainable:
         return 0
     if not (blocks := _blocks(backbone)):
-        return claimed or None
+        is_partly_frozen = any(
+            layer.weights and not layer.trainable for layer in all_layers(backbone)
+        )
+        return (claimed or None) if is_partly_frozen else None
     count = sum(not trainable.isdisjoint(block) for block in blocks)
     if count < len(blocks):
         return count or None

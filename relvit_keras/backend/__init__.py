@@ -13,6 +13,7 @@ Each backend's module has the same names:
   serve for all layers of a `kind` that have the same classes and shapes of weights.
 - `matmul(rows, kernel)`, of two matrices.
 - `depthwise_conv(x, kernel)`, channels last, with "same" padding.
+- `repeatable_draws(seed)`, the callbacks that let a resumed `fit` draw as an unbroken one would.
 - `Devices`: see `base.OneDevice`.
 """
 
@@ -38,4 +39,5 @@ by_rows = _module.by_rows
 matmul = _module.matmul
 repeated = _module.repeated
 depthwise_conv = _module.depthwise_conv
+repeatable_draws = _module.repeatable_draws
 devices: OneDevice = _module.Devices()

@@ -130,6 +130,11 @@ def repeated(layers: Sequence[keras.Layer], kind: Hashable, x: Tensor) -> Tensor
     return x
 
 
+def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
+    """None: every draw comes from a seed generator, which a checkpoint holds."""
+    return []
+
+
 def depthwise_conv(x: Tensor, kernel: Tensor) -> Tensor:
     return ops.depthwise_conv(x, kernel, padding="same", data_format="channels_last")
 

@@ -63,6 +63,16 @@ class FineTuning(keras.optimizers.MultiOptimizer):
         self._find_backbone: Callable[[], _Weights] | None = None
         self._by_name = self._has_warned = False
 
+    @property
+    def learning_rate(self) -> Tensor:
+        """The heads'. Setting it scales the backbone's alike."""
+        return self.optimizers[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if now := float(self.learning_rate):
+            self.factors.assign(self.factors * (rate / now))
+
     def follow(self, find_backbone: Callable[[], _Weights]) -> None:
         """Unless it has one. A function, since the backbone may have no weights yet."""
         self._find_backbone = self._find_backbone or find_backbone
@@ -112,6 +122,13 @@ class FineTuning(keras.optimizers.MultiOptimizer):
                 stacklevel=2,
             )
         return by_name
+
+    def load_own_variables(self, store: Any) -> None:
+        values = [store[str(index)] for index in range(len(store.keys()))]
+        if len(values) == len(self.variables) - 1:  # Release 0.1.0 had no factors.
+            place = [variable.name for variable in self.variables].index(FACTORS)
+            values.insert(place, ops.ones_like(self.factors))
+        super().load_own_variables({str(index): value for index, value in enumerate(values)})
 
     def get_config(self) -> dict[str, Any]:
         names = ("name", "loss_scale_factor", "peaks", "steps", "accumulate", "in_backbone")

@@ -1,5 +1,7 @@
 """What the package needs of Keras that Keras keeps private."""
 
+from typing import Any
+
 import keras
 
 from relvit_keras._typing import Tensor
@@ -18,3 +20,9 @@ def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
 def compiled_loss(model: keras.Model, y: Tensor, outputs: Tensor, sample_weight: Tensor) -> Tensor:
     """The loss given to `compile`, without the regularisers that `compute_loss` adds."""
     return model._compile_loss(y, outputs, sample_weight)
+
+
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """As they were given to `compile`."""
+    given = getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None)
+    return keras.tree.flatten(given or [])

@@ -93,6 +93,7 @@ fused = base.unchanged
 matmul = keras.ops.matmul
 repeated = base.repeated
 depthwise_conv = base.depthwise_conv
+repeatable_draws = base.repeatable_draws
 
 
 def by_rows(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

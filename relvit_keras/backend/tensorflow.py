@@ -99,6 +99,7 @@ by_rows = base.unchanged
 matmul = keras.ops.matmul
 repeated = fusing.repeated
 depthwise_conv = base.depthwise_conv
+repeatable_draws = base.repeatable_draws
 
 
 def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:

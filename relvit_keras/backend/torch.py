@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 from keras import ops
 
@@ -52,6 +53,24 @@ def _last(results: list[Any]) -> Any:
 
 def _joined(results: list[Any]) -> Any:
     return keras.tree.map_structure(lambda *parts: ops.concatenate(parts), *results)
+
+
+class _StepSeeds(keras.callbacks.Callback):
+    """Keras's dropout draws from PyTorch's own generator, which no checkpoint holds."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # Of batches: `iterations` itself counts updates, and stands still while they accumulate.
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        step = int(optimizer._iterations.numpy())
+        torch.manual_seed(int(np.random.SeedSequence((self._seed, step)).generate_state(1)[0]))
+
+
+def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
+    return [_StepSeeds(seed)]
 
 
 Devices = base.OneDevice

@@ -24,6 +24,8 @@ class Contents:
     def __init__(self, folder: RunFolder, custom_objects: Mapping[str, Any] | None = None) -> None:
         self.folder, self.manifest = folder, folder.read_manifest()
         self.settings, self.labels = self.manifest.settings, self.manifest.labels
+        if self.settings.model is None:
+            raise InputError(f"{folder.manifest}: its settings name no model")
         self.task, self.source = task_of_kind(self.settings.model), source_of(self.settings)
         activation: Any = self.task.activation
         self.facts = self.manifest.model or ModelFacts(activation)

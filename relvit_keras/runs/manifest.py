@@ -72,8 +72,6 @@ def read_manifest(path: Path) -> Manifest:
         manifest = msgspec.convert(content, Manifest)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
-    if manifest.settings.model is None:
-        raise InputError(f"{path}: its settings name no model")
     return replace(manifest, settings=_with_recipes_values(manifest.settings, content["settings"]))
 
 

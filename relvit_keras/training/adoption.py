@@ -3,32 +3,29 @@
 import logging
 import warnings
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops
-from numpy.typing import NDArray
 
 from relvit_keras import backend
 from relvit_keras.backbones.blocks import count_trainable_blocks
-from relvit_keras.backend.base import accumulated_parts
 from relvit_keras.backend.fine_tuning import fine_tuning_in
+from relvit_keras.backend.internals import compiled_metrics
 from relvit_keras.data.tables.records import TRAIN, VAL, Table, locate
 from relvit_keras.errors import InputError
 from relvit_keras.models import wrapping
-from relvit_keras.models.files import own_classes
-from relvit_keras.saving import load_model
+from relvit_keras.models.files import is_own
 from relvit_keras.settings import Settings, is_given
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training.description import RATES, Description, constant_rate
-from relvit_keras.training.outputs import expected_by, last_activation
+from relvit_keras.training.outputs import expected_by
 from relvit_keras.training.parts import Parts
+from relvit_keras.training.trial import try_out
 
 _log = logging.getLogger(__name__)
 _STEPS = ("train_step", "test_step", "compute_loss")
+# Set on the optimizer and the loss that `train` itself chose for a model.
+DEFAULT_MARK = "_is_default"
 
 
 def adopt(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]:
@@ -38,27 +35,29 @@ def adopt(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]
             "a model must be made inside its distribution, so yours can't be distributed now. "
             "Make it inside rk.training.Experiment, with the same settings"
         )
+    last: str | None = "linear"
     if parts.model is not None:
-        parts, given = _adopt_model(parts, given, table)
+        parts, given, last = _adopt_model(parts, given, table)
     elif parts.encoder:
         raise InputError("encoder is for your own model; this package's models have their own")
     elif parts.backbone is not None:
         given = _adopt_backbone(parts.backbone, given, table)
     if parts.loss is not None:
-        parts, given = _adopt_loss(parts, given, table)
+        parts = _adopt_loss(parts, given, table, last)
     if parts.optimizer is not None:
-        parts, given = _adopt_optimizer(parts, given, table)
+        parts = _adopt_optimizer(parts, given, table)
     return parts, given
 
 
-def has_own_steps(model: keras.Model) -> bool:
+def _has_own_steps(model: keras.Model) -> bool:
     """Whether it overrides a method that would not run inside `RelViT`."""
     return not isinstance(model, backend.Steps) and any(
         getattr(type(model), name) is not getattr(keras.Model, name) for name in _STEPS
     )
 
 
-def _adopt_model(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]:
+def _adopt_model(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings, str | None]:
+    """Last comes the activation that the model ends in."""
     model = parts.model
     if not isinstance(model, keras.Model):
         raise InputError(f"model must be a keras.Model; got {type(model).__name__}")
@@ -66,24 +65,27 @@ def _adopt_model(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Se
     description = Description(model, table, given, parts.backbone, encoder)
     description.require_tables_labels()
     size = description.checked(description.of_image_size()).get("image_size", given.image_size)
-    outputs = _try_out(description, size)
+    trial = try_out(description, size)
 
     values, wrappers = description.of_task_model(), description.of_wrappers()
     if description.relvit:
         values |= wrappers
     else:
         values |= {"rubi": True} if wrappers["rubi"] else {}
-        values |= _without_auxiliary_losses(description, size)
+        values |= _without_auxiliary_losses(description, size, trial.backbone_sees_pixels)
     given = replace(given, **description.checked(values))
 
     if model.compiled:
-        parts = replace(parts, optimizer=parts.optimizer or model.optimizer)
-        parts = replace(parts, loss=parts.loss or model.loss)
+        parts = _with_compiled_parts(parts)
     if parts.loss is None:
-        parts = replace(parts, loss=_loss_for(description.task_model, outputs))
+        parts = replace(parts, loss=_loss_for(description.task_model, trial.last_activation))
     if description.backbone is None and parts.optimizer is None:
         given = _with_one_rate(given, table)
-    return replace(parts, backbone=description.backbone, encoder=encoder), given
+    return (
+        replace(parts, backbone=description.backbone, encoder=encoder),
+        given,
+        trial.last_activation,
+    )
 
 
 def _adopt_backbone(backbone: Any, given: Settings, table: Table) -> Settings:
@@ -102,53 +104,17 @@ def _adopt_backbone(backbone: Any, given: Settings, table: Table) -> Settings:
     )
 
 
-def _try_out(description: Description, size: int) -> NDArray[Any]:
-    """Its outputs for two made-up rows. This builds it, and finds now what would fail hours on."""
-    model, table = description.task_model, description.table
-    batch = {
-        "image": np.random.default_rng(0).uniform(0, 255, (2, size, size, 3)).astype("float32")
-    }
-    if encoder := description.encoder:
-        texts = [" ".join(encoder.vocabulary[:1])] * 2
-        batch |= replace(encoder, prune=False).encode(texts, [[0] * bool(texts[0])] * 2)
-
-    def call(some: keras.Model) -> Any:
-        tensors = keras.tree.map_structure(ops.convert_to_tensor, batch)
-        return some(wrapping.pick(tensors, wrapping.keys_for(some, tensors)), training=False)
-
-    shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape), outputs := call(model))
-    if shapes != (2, len(table.labels)):
-        raise InputError(
-            f"{table.source} has {len(table.labels):,} labels, so for two images {model.name} must "
-            f"return the shape {(2, len(table.labels))}; it returns {shapes}"
-        )
-    outputs = ops.convert_to_numpy(ops.cast(outputs, "float32"))
-    try:
-        with TemporaryDirectory() as folder:
-            model.save(path := Path(folder, "model.keras"))
-            again = call(load_model(path, own_classes(model), compile=False))
-    except (InputError, NotImplementedError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split()).removeprefix(f"{path}: ").partition(". ")[0][:400]
-        raise InputError(
-            f"a run must be able to save {model.name} and open it again, and can't: {cause}",
-            hint="Give each of your classes a get_config, and use no Lambda layer",
-        ) from error
-    gap = np.abs(ops.convert_to_numpy(ops.cast(again, "float32")) - outputs).max()
-    if gap > 1e-2 * np.abs(outputs).max():
-        raise InputError(
-            f"{model.name} gives other outputs once it is saved and opened again. Check that each "
-            "of your classes has all its arguments in get_config"
-        )
-    return outputs
-
-
-def _without_auxiliary_losses(description: Description, size: int) -> dict[str, str]:
+def _without_auxiliary_losses(
+    description: Description, size: int, sees_pixels: bool = True
+) -> dict[str, str]:
     """The value of `aux` for a model that RelViT can't guide; else none."""
     backbone, given = description.backbone, description.given
-    if has_own_steps(description.model) and description.backbone is not description.model:
+    if _has_own_steps(description.model) and description.backbone is not description.model:
         reason = f"its own {' or '.join(_STEPS)} would not run inside RelViT"
     elif backbone is None:
         reason = "it names no backbone; pass backbone=, the sub-model that maps pixels to tokens"
+    elif not sees_pixels:
+        reason = "the image is changed before its backbone; normalise it inside the backbone"
     elif not _gives_tokens(backbone, size):
         reason = "its backbone returns no tokens, (B, N, C) or (B, H, W, C)"
     elif count_trainable_blocks(backbone, None) == 0:
@@ -173,25 +139,21 @@ def _with_one_rate(given: Settings, table: Table) -> Settings:
     return replace(given, backbone_learning_rate=given.for_table(table).learning_rate)
 
 
-def _loss_for(model: keras.Model, outputs: NDArray[Any]) -> keras.Loss | None:
+def _loss_for(model: keras.Model, last: str | None) -> keras.Loss | None:
     """One on probabilities if the model ends in those. None leaves it to the task."""
-    last = last_activation(model)
-    if last is None and (outputs >= 0).all() and (outputs <= 1).all() and outputs.any():
+    if last is None:
         warnings.warn(
             f"the default loss takes logits, and the outputs of {model.name} may be probabilities. "
-            "If they are, pass a loss for those, such as loss='categorical_crossentropy'",
+            "If they are, pass a loss for those, such as loss='binary_crossentropy'",
             stacklevel=6,
         )
-    losses = {
-        "sigmoid": keras.losses.BinaryCrossentropy,
-        "softmax": keras.losses.CategoricalCrossentropy,
-    }
-    return losses[last]() if last in losses else None
+    if last == "sigmoid":
+        return keras.losses.BinaryCrossentropy()
+    return keras.losses.CategoricalCrossentropy() if last == "softmax" else None
 
 
-def _adopt_loss(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]:
+def _adopt_loss(parts: Parts, given: Settings, table: Table, last: str | None) -> Parts:
     loss, expected = parts.loss, expected_by(parts.loss)
-    last = "linear" if parts.model is None else last_activation(wrapping.unwrapped(parts.model))
     takes_logits = expected.from_logits if expected else None
     if type(loss).__module__.startswith("relvit_keras."):
         takes_logits = True
@@ -208,30 +170,49 @@ def _adopt_loss(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Set
         raise InputError(
             f"the settings say that pos_weight is {given.pos_weight}, but not the loss"
         )
-    if expected and expected.takes_class_ids:  # The targets have a column for each label.
-        for row in table.records:
-            if row.split in (TRAIN, VAL) and len(row.labels) != 1:
-                raise InputError(
-                    f"{locate(table.source, row.line)}: a sparse loss needs exactly one label in "
-                    f"each row, and this has {len(row.labels)}"
-                )
-        loss = keras.losses.CategoricalCrossentropy(from_logits=expected.from_logits)
-    return replace(parts, loss=loss), given
+    if not (expected and expected.takes_class_ids):
+        return parts
+
+    if isinstance(loss, keras.Loss) and (
+        is_own(type(loss)) or loss.get_config().get("ignore_class") is not None
+    ):
+        raise InputError(
+            f"{loss.name} takes class ids, and the targets have a column for each label"
+        )
+    for row in table.records:
+        if row.split in (TRAIN, VAL) and len(row.labels) != 1:
+            raise InputError(
+                f"{locate(table.source, row.line)}: a sparse loss needs exactly one label in each "
+                f"row, and this has {len(row.labels)}"
+            )
+    reduction = getattr(loss, "reduction", "sum_over_batch_size")
+    dense = keras.losses.CategoricalCrossentropy(expected.from_logits, reduction=reduction)
+    return replace(parts, loss=dense)
 
 
-def _adopt_optimizer(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]:
+def _adopt_optimizer(parts: Parts, given: Settings, table: Table) -> Parts:
     optimizer = keras.optimizers.get(parts.optimizer)
     if optimizer.built:  # It is tied to the weights of an earlier `fit`.
         optimizer = type(optimizer).from_config(optimizer.get_config())
     tuning = fine_tuning_in(optimizer)
     rates = tuning.peaks if tuning else [constant_rate(optimizer)] * 2
-    own: dict[str, Any] = dict(zip(RATES, rates, strict=True)) | {
-        "accumulate": accumulated_parts(optimizer)
-    }
-    for name, value in own.items():
+    for name, value in zip(RATES, rates, strict=True):
         if value != getattr(given, name) and is_given(given, name, table):
             raise InputError(
                 f"the settings say that {name} is {getattr(given, name)}, but the optimizer has "
                 f"{value or 'a schedule'}. Leave the setting out, or change the optimizer"
             )
-    return replace(parts, optimizer=optimizer), replace(given, accumulate=own["accumulate"])
+    return replace(parts, optimizer=optimizer)
+
+
+def _with_compiled_parts(parts: Parts) -> Parts:
+    """What the user compiled the model with, but not what an earlier `train` did."""
+    model = parts.model
+    kept = {
+        name: value
+        for name in ("optimizer", "loss")
+        if getattr(parts, name) is None and not hasattr(value := getattr(model, name), DEFAULT_MARK)
+    }
+    # A sparse metric takes class ids, which the targets are not.
+    metrics = [metric for metric in compiled_metrics(model) if "sparse" not in str(metric).lower()]
+    return replace(parts, **kept, metrics=metrics, run_eagerly=model.run_eagerly)

@@ -35,12 +35,14 @@ class Place:
         batches: How many of the next epoch's are done.
         logs: Their running means.
         seconds: What they took.
+        stopped_early: Whether Keras's `EarlyStopping` ended the run.
     """
 
     history: list[dict[str, int | float]]
     batches: int = 0
     logs: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
+    stopped_early: bool = False
 
 
 def read_state(model: keras.Model) -> State:

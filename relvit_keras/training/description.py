@@ -113,7 +113,7 @@ class Description:
         )
 
     def require_tables_labels(self) -> None:
-        """A model with another number of them fails on its first batch, whoever trains it."""
+        """If the model names its outputs. One with too few or too many fails on its first batch."""
         labels, wanted = list(getattr(self.task_model, "labels", ())), self.table.labels
         if len(labels) == len(wanted) and labels != wanted:
             raise InputError(
@@ -161,8 +161,6 @@ class Description:
             arguments = self._relvit_arguments()
             rules = DECLARED.items()
             values |= {name: arguments[rule.relvit] for name, rule in rules if rule.relvit}
-            if not values["aux_weight"]:  # No setting can say 0.
-                del values["aux_weight"]
         return values
 
     def of_loss(self, loss: Any) -> _Values:
@@ -187,11 +185,10 @@ class Description:
         backbone = self.backbone
         if backbone is None and isinstance(self.task_model, backend.Steps):  # It takes features.
             return {"backbone": self._claim("backbone") or "none"}
-        claimed = self._claim("trainable_blocks")
-        return self.of_image_size() | {
-            "backbone": backbone_name(backbone or self.task_model, self._claim("backbone")),
-            "trainable_blocks": count_trainable_blocks(backbone, claimed) if backbone else claimed,
-        }
+        whole = backbone or self.task_model
+        blocks = count_trainable_blocks(whole, self._claim("trainable_blocks"))
+        name = backbone_name(whole, self._claim("backbone"))
+        return self.of_image_size() | {"backbone": name, "trainable_blocks": blocks}
 
     def of_dtype(self) -> _Values:
         policies = (layer.dtype_policy.name for layer in all_layers(self.task_model))

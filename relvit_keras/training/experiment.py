@@ -68,8 +68,8 @@ class Experiment:
         with ExitStack() as scope:
             if self.settings.distribute:
                 self.is_first = scope.enter_context(distribute())
-            self._entered = RunRecorder(self._folder, self._table, self._given, self._resume)
-            scope.enter_context(self._entered._held)
+            recorder = RunRecorder(self._folder, self._table, self._given, self._resume)
+            self._entered = scope.enter_context(recorder)
             scope.enter_context(readers_errors())
             self._scope = scope.pop_all()
         keras.utils.set_random_seed(self.settings.seed)
@@ -141,13 +141,21 @@ class Experiment:
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
         """What `fit` needs to keep the run and to resume it, with your own `callbacks` too."""
+        if callbacks := list(callbacks):  # They may write into the run as soon as `fit` begins.
+            os.makedirs(self._folder, exist_ok=True)
+        stopping = keras.callbacks.EarlyStopping
+        self._recorder._early_stoppings = [one for one in callbacks if isinstance(one, stopping)]
         return {
             "initial_epoch": self._recorder.epochs.start,
             "epochs": self.settings.epochs,
             "steps_per_epoch": self.steps_per_epoch,
             "shuffle": False,  # The batches shuffle themselves.
             # The recorder comes last, so that it saves what the others changed or logged.
-            "callbacks": [*callbacks, self._recorder],
+            "callbacks": [
+                *callbacks,
+                *backend.repeatable_draws(self.settings.seed),
+                self._recorder,
+            ],
             "verbose": 0,
         }
 
@@ -180,7 +188,8 @@ class Experiment:
         ):
             raise InputError(
                 f"the optimizer takes {parts} step(s) for each update, and the setting accumulate "
-                f"is {self.settings.accumulate}. Make the two equal"
+                f"is {self.settings.accumulate}. Make the two equal; "
+                "batch_size counts a whole update's rows"
             )
         if self.settings.distribute and not isinstance(model, backend.Steps):
             raise InputError("to distribute your own model, wrap it: RelViT(model, 0, mode='none')")

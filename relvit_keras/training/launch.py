@@ -66,7 +66,7 @@ def train(
 
     Returns:
         The run, as `load_run` would open it. Its model is that of the best epoch, while `model`
-        is left with the last epoch's weights.
+        is left with the weights of the last epoch that this call trained.
     """
     settings, folder = settings or Settings(), Path(out)
     if not isinstance(table, Table):

@@ -9,7 +9,11 @@ from relvit_keras.language.encoder import QuestionEncoder
 
 @dataclass(frozen=True)
 class Parts:
-    """`train` explains each. Those left as None follow from the settings."""
+    """`train` explains most. Those left as None follow from the settings.
+
+    Attributes:
+        metrics: Those that the model came compiled with, as is `run_eagerly`.
+    """
 
     model: Any = None
     backbone: Any = None
@@ -17,6 +21,8 @@ class Parts:
     optimizer: Any = None
     loss: Any = None
     callbacks: Sequence[Any] = ()
+    metrics: Sequence[Any] = ()
+    run_eagerly: bool = False
 
     @property
     def brings_weights(self) -> bool:

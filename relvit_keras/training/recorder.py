@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -44,7 +44,8 @@ class RunRecorder(FitWatcher):
     data, and keeps the last epoch's model.
 
     As training begins, it takes from the model every setting that the model can tell, and raises
-    `InputError` if one that you gave says otherwise.
+    `InputError` if one that you gave says otherwise. With a model that is not this package's nor
+    inside `RelViT`, use it in a `with` block, which lets go of the folder after an exception too.
 
     Args:
         folder: New or empty, unless resuming. Nothing is written until training begins.
@@ -69,6 +70,7 @@ class RunRecorder(FitWatcher):
         # A run of release 0.1.0 goes on under the settings that it began with, right or wrong.
         self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
         self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
+        self._early_stoppings: list[keras.callbacks.EarlyStopping] = []
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
         self._found = self._stamp()
         self._place = Place([])
@@ -79,11 +81,18 @@ class RunRecorder(FitWatcher):
             raise InputError(
                 f"{folder}: the hosts find other checkpoints there; they must share it"
             )
-        last = done if self._out_of_patience() else self._settings.epochs or 0
+        is_over = self._place.stopped_early or self._out_of_patience()
+        last = done if is_over else self._settings.epochs or 0
         self.epochs = Epochs(done, last, self._place.batches)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
     def _before_fit(self, model: keras.Model, x: Any, until_the_end: ExitStack) -> None:
-        until_the_end.enter_context(self._held)
+        until_the_end.enter_context(self)
         self._hints["image_side"] = _image_side(x)
         if self._is_trusted and (rates := fine_tuning_in(getattr(model, "optimizer", None))):
             rates.split_by_name()
@@ -149,7 +158,8 @@ class RunRecorder(FitWatcher):
             )
         state, seconds = self._finite_state(), round(self._seconds(), 1)
         history = [*self._place.history, {"epoch": epoch + 1, "seconds": seconds, **figures}]
-        self._place = Place(history)
+        stopped = any(0 < one.stopped_epoch == epoch for one in self._early_stoppings)
+        self._place = Place(history, stopped_early=stopped)
 
         # The checkpoint goes last: a kill before it repeats some work, and loses nothing.
         is_best = self._best_epoch() == epoch
@@ -181,6 +191,13 @@ class RunRecorder(FitWatcher):
         # Any other optimizer's rates are state, which the checkpoint holds.
         ignored = () if fine_tuning_in(self.model.optimizer) else RATES
         self._folder.require_same_model(settings, facts, ignored)
+        if ignored and self._folder.has_progress:
+            began = self._folder.read_manifest().settings.learning_rate
+            if began != settings.learning_rate:
+                _log.warning(
+                    f"{self._folder.path} began with learning_rate {began}, and goes on at its "
+                    f"checkpoint's rate, not at {settings.learning_rate}"
+                )
         lays_out = bool(encoder and encoder.num_layers)
         parser = task_of(self._table).parser_version(self._table, settings, lays_out)
         return new_manifest(self._table, settings, facts, keras.backend.backend(), parser)

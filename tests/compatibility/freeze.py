@@ -97,6 +97,12 @@ def _save_question_models():
     rk.models.RoutedMCAN(_small_backbone(), *words, **sizes, **blocks).save("lr_mcan.keras")
 
 
+def freeze_weights():
+    model = programs.tuned()
+    model.fit(PIXELS, np.float32([[0, 1]]), epochs=3, verbose=0)
+    model.save_weights("tuned.weights.h5")
+
+
 def freeze(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
@@ -113,6 +119,7 @@ def freeze(folder):
     expected = {"run": predictions("run"), "files": {name: outputs(name) for name in files}}
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     freeze_programs()
+    freeze_weights()
 
 
 if __name__ == "__main__":

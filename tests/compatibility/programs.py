@@ -101,6 +101,14 @@ def own():
     _fit(model, table, recorder, image_size=8)
 
 
+def tuned():
+    """A compiled classifier with its optimizer built, as for `load_weights` to go on training."""
+    model = rk.models.InteractionClassifier(rk.load_model("small.keras"), ["cat", "dog"])
+    model.compile(rk.training.fine_tuning_optimizer(0.1, 0.01, 9), rk.losses.InteractionLoss())
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
 PROGRAMS = {program.__name__: program for program in (question, routed, regions, own)}
 
 

@@ -61,3 +61,12 @@ def test_a_programs_run_predicts_and_resumes_as_it_did(stored, name, tmp_path, m
     assert found["steps"] == expected["resumed"]["steps"]
     if BACKEND == "tensorflow" or name == "routed":  # The others draw at random, each its own way.
         assert found == pytest.approx(expected["resumed"], rel=1e-4)
+
+
+@each_version
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_stored_weights_restore_the_optimizer_too(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    (model := programs.tuned()).load_weights("tuned.weights.h5")
+    assert model.optimizer.iterations.numpy() == 3
+    assert float(model.optimizer.optimizers[0].learning_rate) == pytest.approx(0.075)

@@ -98,6 +98,15 @@ def test_reduce_lr_on_plateau_scales_both_schedules():
     assert_all_close(values(model.trainable_weights), before)
 
 
+def test_reduce_lr_on_plateau_under_loss_scaling():
+    model, optimizer = guided(), fine_tuning_optimizer(0.1, 0.01, steps=9)
+    model.compile(keras.optimizers.LossScaleOptimizer(optimizer), InteractionLoss())
+    plateau = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9)
+    model.fit(INPUTS, TARGETS, epochs=3, callbacks=[plateau], verbose=0)
+    rates = [float(inner.learning_rate) for inner in optimizer.optimizers]
+    assert rates == pytest.approx([0.1 * 0.75 / 4, 0.01 * 0.75 / 4], rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def trained():
     model = guided()

@@ -32,7 +32,7 @@ def offline(monkeypatch):
 @pytest.fixture
 def build(recipe, monkeypatch):
     def stop(model, *_, callbacks, **__):
-        raise Built(model, callbacks[0]._settings)
+        raise Built(model, callbacks[-1]._settings)
 
     def run(command):
         monkeypatch.setattr(keras.Model, "fit", stop)

@@ -16,7 +16,14 @@ from sklearn.metrics import average_precision_score
 
 import relvit_keras as rk
 from relvit_keras.training import Settings
-from tests.helpers import BACKEND, ROOT, SHORT_FLAGS, assert_same_checkpoint, to_numpy
+from tests.helpers import (
+    BACKEND,
+    ROOT,
+    SHORT_FLAGS,
+    assert_all_close,
+    assert_same_checkpoint,
+    to_numpy,
+)
 from tests.training import own_script
 from tests.training.own_script import Net, functional
 
@@ -197,6 +204,49 @@ def test_an_own_question_model(question_scenes, tmp_path):
     assert "Token matches" in rk.report.write_report(run).read_text(encoding="utf-8")
 
 
+def test_keras_callbacks_see_the_model_and_an_early_stop_is_final(scenes, tmp_path):
+    def train():
+        model = compiled(
+            functional(12, "softmax"), "adam", "sparse_categorical_crossentropy", None, ["accuracy"]
+        )
+        callbacks = [
+            keras.callbacks.EarlyStopping("val_accuracy", min_delta=9, mode="max"),
+            keras.callbacks.ModelCheckpoint(tmp_path / "own.weights.h5", save_weights_only=True),
+            keras.callbacks.CSVLogger(tmp_path / "run/log.csv"),
+        ]
+        rk.train(
+            scenes,
+            tmp_path / "run",
+            Settings(epochs=9),
+            model=model,
+            callbacks=callbacks,
+            resume=True,
+        )
+        return model
+
+    trained, fresh = train(), train()
+    assert len(read(tmp_path / "run/history.json")) == 2 and not fresh.optimizer.iterations.numpy()
+    assert "val_accuracy" in (tmp_path / "run/log.csv").read_text()
+    fresh.load_weights(tmp_path / "own.weights.h5")
+    assert_all_close(fresh.get_weights(), trained.get_weights())
+
+
+def normalised_outside():
+    pooled = [layers.GlobalMaxPooling2D(), layers.Dense(12)]
+    return keras.Sequential(
+        [keras.Input((16, 16, 3)), layers.Rescaling(1 / 255), own_script.eyes(), *pooled]
+    )
+
+
+class Softened(Net):
+    def call(self, images):
+        return ops.softmax(super().call(images))
+
+
+class OwnSparse(keras.losses.SparseCategoricalCrossentropy):
+    pass
+
+
 def with_lambda():
     return keras.Sequential([functional(12), layers.Lambda(lambda x: x)])
 
@@ -229,6 +279,32 @@ def compiled(model, *arguments):
         ({"head": "flat"}, lambda: {"model": functional(12)}, "head is a setting of classifier"),
         ({"aux": "esvit"}, lambda: {"model": functional(12)}, "it names no backbone"),
         ({"distribute": True}, lambda: {"model": functional(12)}, "inside rk.training.Experiment"),
+        (
+            {"aux": "esvit"},
+            lambda: {"model": normalised_outside(), "backbone": "eyes"},
+            "normalise it inside",
+        ),
+        (
+            {"trainable_blocks": 1},
+            lambda: {"model": functional(12), "backbone": "eyes"},
+            "trainable_blocks is 1, but the model has None",
+        ),
+        (
+            {},
+            lambda: {"model": keras.Sequential([keras.Input((8, 9, 3)), layers.Flatten()])},
+            "square and RGB",
+        ),
+        (
+            {},
+            lambda: {"model": Net(12), "loss": "categorical_crossentropy"},
+            "needs from_logits=True",
+        ),
+        (
+            {},
+            lambda: {"model": Softened(12), "loss": rk.losses.InteractionLoss()},
+            "Leave the softmax out",
+        ),
+        ({}, lambda: {"loss": OwnSparse(from_logits=True)}, "takes class ids"),
         ({"model": "own-classifier"}, dict, "pass it as model="),
         ({}, lambda: {"model": compiled(functional(12), "adam", "bce")}, "needs from_logits=True"),
         (

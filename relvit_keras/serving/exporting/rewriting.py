@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tensorflow import TensorShape
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 
@@ -21,7 +22,7 @@ def keep_grouped_convolutions_unfused(path: Path) -> None:
         node.name += "/grouped"
         between.input.append(f"{node.name}:output:0")
         between.attr["T"].CopyFrom(node.attr["T"])
-        between.attr["shape"].shape.unknown_rank = True
+        between.attr["shape"].shape.CopyFrom(TensorShape([None] * 4).as_proto())
     if grouped:
         file.write_bytes(saved.SerializeToString())
         (path / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now of another graph.
