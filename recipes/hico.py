@@ -15,11 +15,11 @@ DECAY = {0: 1, 15: 0.1, 25: 0.01}
 # Their alpha is 0.2, on losses that are each halved: the paper's 0.1.
 AUTHORS = {"global_temperature": 0.04, "symmetric": True, "head": "factored"}
 
-parser = rk.recipes.Flags("hico", __doc__, **PAPER, head="flat", image_size=384, val_share=0.0)
+parser = rk.recipes.Flags("hico", __doc__, **PAPER, image_size=384, val_share=0.0)
 SPLITS = ("original", "systematic-easy", "systematic-hard")
 parser.option("--split", "the last two hide 120 classes from training", SPLITS, "original")
 parser.option("--concepts", "the dictionary's keys", ("class", "verb", "object"), "class")
-rk.recipes.add_settings(parser, "head")
+parser.option("--head", "600 outputs, or verbs and objects", ("flat", "factored"), "flat")
 parser.add_relvit()
 flags = parser.read(AUTHORS)
 recipe = rk.recipes.Recipe(flags)

@@ -1,12 +1,15 @@
 """RelViT on a table of labelled photos: what `relvit train` does, as a script to copy and change.
 
-    python recipes/photos.py stanford40.csv --out runs/actions --image-size 112 --jit on
+    python recipes/photos.py stanford40.csv --out runs/actions --image-size 112 --jit on \\
+        --exclusive off
 
 `docs/results.md` has that run's score and time. `KERAS_BACKEND` picks the backend.
 """
 
 import argparse
 import logging
+
+import keras
 
 import relvit_keras as rk
 
@@ -15,7 +18,7 @@ parser.add_argument("table")
 parser.add_argument("--out", required=True, help="the run folder")
 parser.add_argument("--resume", action="store_true")
 rk.recipes.add_settings(parser, "backbone", "image_size", "trainable_blocks", "aux")
-rk.recipes.add_settings(parser, "epochs", "batch_size", "jit", "seed")
+rk.recipes.add_settings(parser, "epochs", "batch_size", "exclusive", "jit", "seed")
 flags = vars(parser.parse_args())
 path, out, resume = (flags.pop(name) for name in ("table", "out", "resume"))
 logging.basicConfig(format="%(message)s")
@@ -30,15 +33,21 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
         backbone = rk.backbones.from_preset(
             settings.backbone, settings.image_size, settings.trainable_blocks
         )
-        classifier = rk.models.InteractionClassifier(backbone, table.labels)
+        exclusive = settings.exclusive == "on"  # Every row has one label.
+        classifier = rk.models.InteractionClassifier(backbone, table.labels, exclusive=exclusive)
         model = rk.models.RelViT(classifier, len(table.concepts), mode=settings.aux)
+        loss: keras.Loss = rk.losses.InteractionLoss()
+        activation = "softmax" if exclusive else "sigmoid"
+        if exclusive:
+            seen = {label for row in table.rows("train") for label in row.labels}
+            loss = rk.losses.SoftmaxLoss([i for i, x in enumerate(table.labels) if x not in seen])
         steps = experiment.steps_per_epoch * settings.epochs
         model.compile(
             rk.training.fine_tuning_optimizer(
                 settings.learning_rate, settings.backbone_learning_rate, steps
             ),
-            loss=rk.losses.InteractionLoss(),
-            metrics=[rk.metrics.MeanAveragePrecision(len(table.labels))],
+            loss=loss,
+            metrics=[rk.metrics.MeanAveragePrecision(len(table.labels), activation=activation)],
             jit_compile={"on": True, "off": False, "auto": "auto"}[settings.jit],
         )
         train, val = experiment.batches(model)

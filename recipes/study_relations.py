@@ -24,6 +24,7 @@ table = rk.data.systematic_split(scenes, pairs=unseen)
 common = rk.training.Settings(
     backbone="tiny_cnn",
     image_size=32,
+    exclusive="off",  # The paper's sigmoids.
     epochs=8,
     skip_augmentations=("hue", "grey", "crop"),  # Each could change the label.
     # At the paper's values, 320 updates leave the teacher's targets uniform.

@@ -16,8 +16,8 @@ _PIP_NAMES = {
     name: name
     for name in (
         "filelock", "huggingface_hub", "jax", "jinja2", "joblib", "loky", "matplotlib", "msgspec",
-        "platformdirs", "requests", "safetensors", "scipy", "spacy", "tabulate", "tensorboard",
-        "tensorflow", "torch", "tqdm",
+        "platformdirs", "requests", "safetensors", "scipy", "sentencepiece", "spacy", "tabulate",
+        "tensorboard", "tensorflow", "torch", "tqdm",
     )
 }  # fmt: skip
 

@@ -29,7 +29,8 @@ PRESETS = ("small", "paper")
 ROUTINGS = ("none", "scale", "mul", "unary", "learned", "parser")
 PARSER = "en_core_web_sm"
 MAX_CONCEPTS = 200
-HEADS = ("flat", "factored")
+HEADS = ("flat", "factored", "text")
+PROMPT = "a photo of {}."
 POOLINGS = ("max", "mean", "class", "class+mean")
 AUGMENTATIONS = ("crop", "jitter", "hue", "grey", "blur", "flip")
 FRAMINGS = ("crop", "squash", "pad")
@@ -48,9 +49,20 @@ _REEXPORTS = {
 }
 
 
+def is_pair(label: str) -> bool:
+    """Whether it is `verb:object`."""
+    return label.count(":") == 1 and all(label.split(":"))
+
+
+def parts_of(label: str) -> tuple[str, ...]:
+    """`("verb:", ":object")` of a pair, and any other label alone."""
+    verb, _, thing = label.partition(":")
+    return (f"{verb}:", f":{thing}") if is_pair(label) else (label,)
+
+
 def choose_head(labels: Sequence[str], head: str | None) -> str:
     """`head` if it suits the labels; by default factored if all are `verb:object`, else flat."""
-    not_pairs = [label for label in labels if label.count(":") != 1 or not all(label.split(":"))]
+    not_pairs = [label for label in labels if not is_pair(label)]
     if head is None:
         return "flat" if not_pairs else "factored"
     require_choice("head", head, HEADS)

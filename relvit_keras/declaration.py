@@ -25,6 +25,7 @@ class Declaration:
         resume: Whether a resumed run must have the `"same"` value, the same `"if given"`, or
             is `"free"` to change it.
         init_from: Whether `--init-from` takes it from the old run: `"always"`, or `"by default"`.
+        earlier: Its value in a stored run that lacks it, if that is not its default.
         compare: Whether a comparison's variants must have it `"equal"`, or can `"never"` have it.
     """
 
@@ -39,6 +40,7 @@ class Declaration:
     relvit: str | None = None
     resume: Literal["same", "if given", "free"] = "same"
     init_from: Literal["always", "by default"] | None = None
+    earlier: Any = None
     compare: Literal["equal", "never"] | None = None
 
     def require_valid(self, name: str, value: Any) -> None:

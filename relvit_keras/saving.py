@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-import relvit_keras.backbones.pvt.model  # noqa: F401  Importing a class registers it with Keras.
+import relvit_keras.backbones.pvt.model  # Importing a class registers it with Keras.
+import relvit_keras.backbones.siglip.vision  # noqa: F401
 from relvit_keras.models.files import open_model
 
 

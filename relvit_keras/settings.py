@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from relvit_keras import choices, limits
 from relvit_keras.backbones import sources
+from relvit_keras.backbones.siglip.labels import require_prompt
 from relvit_keras.data.tables.records import TRAIN, Table, terms
 from relvit_keras.declaration import Declaration, setting
 from relvit_keras.errors import InputError, require_positive, within
@@ -52,18 +53,31 @@ class Settings:
     )
     trainable_blocks: int | None = setting(
         None, "train only the backbone's last N blocks",
-        unset="2; all of an untrained one; for questions 0, unless --aux needs some",
+        unset="2; 0 of SigLIP; all of an untrained one; for questions 0, unless --aux needs some",
         init_from="by default",
     )
     head: str | None = setting(
-        None, "an output for each label, or for each verb and object",
-        unset="factored if every label is verb:object",
+        None, "an output for each label; or for each verb and object; or from the labels' words",
+        unset="text with a SigLIP backbone, else factored if every label is verb:object",
         choices=choices.HEADS, models=_OUR_CLASSIFIERS, init_from="always",
     )
     pooling: str | None = setting(
         None, "how the tokens become one vector",
         unset="class+mean if the backbone has a class token, else max",
         choices=choices.POOLINGS, models=_OUR_CLASSIFIERS, init_from="always", resume="if given",
+    )
+    prompt: str = setting(
+        choices.PROMPT, "the sentence that the text head reads for a label, with {} for its words",
+        check=require_prompt, metavar="TEXT", models=_OUR_CLASSIFIERS, init_from="by default",
+    )
+    descriptions: str | None = setting(
+        None, "a table of label,description, whose sentences take the prompt's place",
+        metavar="FILE", models=_OUR_CLASSIFIERS,
+    )
+    exclusive: str | None = setting(
+        None, "train and score with a softmax over the labels, and not a sigmoid for each",
+        unset="auto, which is on if every row has exactly one label, or with the text head",
+        choices=("auto", "on", "off"), models=_FOR_LABELS, earlier="off",
     )
     preset: str | None = setting(
         None, "a question model's sizes", unset="small",
@@ -135,8 +149,8 @@ class Settings:
         choices=choices.DICTIONARY_DTYPES, relvit="dictionary_dtype",
     )
     epochs: int | None = setting(
-        None, "passes over the training rows", unset="enough for 1,000 updates, from 5 to 50",
-        check=require_positive, compare="equal",
+        None, "passes over the training rows; with 0, the text head is left as its words start it",
+        unset="enough for 1,000 updates, from 5 to 50", check=within(0), compare="equal",
     )
     batch_size: int | None = setting(
         None, "rows in each update", unset="16 photos, or 64 questions",
@@ -163,7 +177,8 @@ class Settings:
     )
     balance: bool = setting(False, "draw rare classes as often as common ones", compare="equal")
     framing: str | None = setting(
-        None, "how an image becomes a square", unset="crop a photo; squash a question's image",
+        None, "how an image becomes a square",
+        unset="crop a photo; squash it for SigLIP, or for a question",
         choices=choices.FRAMINGS, init_from="by default",
     )
     skip_augmentations: tuple[str, ...] = setting(
@@ -198,6 +213,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "skip_augmentations", tuple(self.skip_augmentations))
+        if self.exclusive == "auto":
+            object.__setattr__(self, "exclusive", None)
         choices.require_known_augmentations(self.skip_augmentations)
         for name, declared in DECLARED.items():
             declared.require_valid(name, getattr(self, name))
@@ -217,6 +234,8 @@ class Settings:
         filled: Any = self._or(model=task.default_model)
         filled._require_suited(table)
         filled = replace(filled, **task.settle(filled, table))
+        if self.epochs == 0 and filled.head != "text":
+            raise InputError("epochs must be above 0, except with the text head; got 0")
         if filled.batch_size % self.accumulate:
             raise InputError(
                 f"accumulate must divide the batch size, {filled.batch_size}; got {self.accumulate}"
@@ -231,7 +250,7 @@ class Settings:
         for name in ("concepts", "max_concepts"):
             if not filled.uses_concepts and getattr(self, name) != getattr(Settings, name):
                 raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {filled.aux!r}")
-        return replace(filled, framing=task.choose_framing(self.framing))
+        return replace(filled, framing=task.choose_framing(filled.framing))
 
     def _or(self, **defaults: Any) -> Self:
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}

@@ -1,21 +1,25 @@
 """Backbones: models that map pixels to tokens."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from relvit_keras._lazy import naming_missing_packages
 
 if TYPE_CHECKING:
     from relvit_keras.backbones.presets import from_preset
+    from relvit_keras.backbones.siglip.labels import embed_labels
     from relvit_keras.models.backbone import Backbone
 
-__all__ = ["Backbone", "from_preset"]
+__all__ = ["Backbone", "embed_labels", "from_preset"]
+_HOMES = {"Backbone": "presets", "embed_labels": "siglip.labels", "from_preset": "presets"}
 
 
 # Without lazy-loader, since PVTv2 must work where only Keras is installed.
+@naming_missing_packages()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import relvit_keras.backbones.presets as presets
-
-    return getattr(presets, name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

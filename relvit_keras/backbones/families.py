@@ -9,12 +9,13 @@ from relvit_keras.backbones.dinov2 import DINOv2
 from relvit_keras.backbones.family import Config, Family
 from relvit_keras.backbones.pvt.family import PVT
 from relvit_keras.backbones.resnet import ResNet
+from relvit_keras.backbones.siglip.family import SigLIP
 from relvit_keras.backbones.swin import Swin
 from relvit_keras.backbones.vit import ViT
 from relvit_keras.jsonfile import read_json
 
 # Swin stands before ViT, whose test of a configuration it would pass too.
-FAMILIES: tuple[Family, ...] = (TinyCNN(), PVT(), Swin(), ViT(), DINOv2(), ResNet())
+FAMILIES: tuple[Family, ...] = (TinyCNN(), PVT(), Swin(), ViT(), DINOv2(), SigLIP(), ResNet())
 
 
 def family_of(extractor: Any) -> Family | None:

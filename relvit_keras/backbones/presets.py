@@ -17,6 +17,8 @@ from relvit_keras.backbones.pvt import weights as pvt_weights
 from relvit_keras.backbones.pvt.family import require_size
 from relvit_keras.backbones.pvt.model import PVTv2
 from relvit_keras.backbones.resnet import first_stages
+from relvit_keras.backbones.siglip import vision as siglip
+from relvit_keras.backbones.siglip.family import is_siglip
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.jsonfile import read_json
 from relvit_keras.models.backbone import Backbone
@@ -39,8 +41,9 @@ def from_preset(
 
     Args:
         name: One of
-            - `"hf://ORG/MODEL"` or a local folder, with a PVTv2, ViT, DINOv2 or Swin in the
-              `transformers` format or a ResNet in timm's; or a KerasHub preset of the last four;
+            - `"hf://ORG/MODEL"` or a local folder, with a PVTv2, ViT, DINOv2, Swin or SigLIP in
+              the `transformers` format, or a ResNet in timm's;
+            - a KerasHub preset of a ViT, DINOv2, Swin or ResNet;
             - `"pvt_v2_b0"` to `"pvt_v2_b5"`, short for `"hf://OpenGVLab/pvt_v2_b0"` and so on;
             - one of the PVTv2 authors' `.pth` files, which needs PyTorch to read;
             - a `.keras` file of any feature extractor that takes pixels from 0 to 255;
@@ -99,6 +102,8 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
         config = read_json(path / "config.json")
         if config.get("model_type") == "pvt_v2":
             return _transformers_pvt(path, config, image_size, load_weights, dtype)
+        if is_siglip(config):
+            return siglip.load(name, path, config, image_size, load_weights, dtype)
 
     from relvit_keras.backbones import hub  # Late: PVTv2 needs no KerasHub.
 

@@ -8,6 +8,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 
 DEFAULT = "hf://facebook/dinov2-small"
+SIGLIP = "hf://google/siglip2-base-patch16-224"
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _PVT = {
@@ -35,7 +36,7 @@ PVT_SIZES: dict[str, dict[str, Any]] = {
 OWN = "own "  # Starts the description that a run keeps of a backbone with no name.
 UNTRAINED = ("tiny", "tiny_cnn")
 _CONFIGS = ["config.json", "preprocessor_config.json", "image_converter.json"]
-_WEIGHTS = ["model*.safetensors*", "model*.weights.*"]
+_WEIGHTS = ["model*.safetensors*", "model*.weights.*", "spiece.model", "tokenizer.model"]
 
 
 def local_copy(name: str, with_weights: bool) -> Path:
@@ -61,7 +62,7 @@ def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
     if "mean" in config.get("pretrained_cfg", {}):
         return config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"]
     # A model saved without its processor gets what that processor would default to.
-    mean, std = ((0.5,) * 3,) * 2 if config.get("model_type") == "vit" else IMAGENET
+    mean, std = ((0.5,) * 3,) * 2 if config.get("model_type") in ("vit", "siglip") else IMAGENET
     path = folder / "preprocessor_config.json"
     processor = read_json(path) if path.exists() else {}
     if not processor.get("do_normalize", True):

@@ -70,6 +70,11 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         calibrate.add_argument(
             f"--{name}", type=float, metavar="X", help=f"reach this {name}, such as 0.9"
         )
+    calibrate.add_argument(
+        "--unseen-bias",
+        action="store_true",
+        help="first fit a bias for the labels that training never saw, on val rows that have some",
+    )
 
     predict = command("predict", "Give the best labels for images, or answers to a question.")
     predict.add_argument("run", metavar="RUN")
@@ -77,6 +82,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     predict.add_argument("--question", metavar="TEXT", help="ask this about each image")
     predict.add_argument("--table", help="predict for each row of this, instead")
     predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
+    _add_labels(predict)
 
     report = command("report", "Write a page that shows what a run learned: RUN/report.html.")
     report.add_argument("run", metavar="RUN")
@@ -89,9 +95,16 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
     split.add_argument(
         "--pairs",
-        type=lambda text: [pair.strip() for pair in text.split("|")],
+        type=_names,
         metavar="LIST",
         help="just these, with | between",
+    )
+    split.add_argument(
+        "--val-pairs",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="hold out this further share of the pairs, for validation (default: none)",
     )
     _add_settings(split, "seed")
 
@@ -122,6 +135,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     export.add_argument(
         "--top", type=int, default=5, metavar="K", help="labels in a reply (default: 5)"
     )
+    _add_labels(export)
 
     verify = command("verify", "Check that a running server replies as a run predicts.")
     verify.add_argument("run", metavar="RUN")
@@ -151,6 +165,17 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         return parser.parse_args(argv)  # Prints the help, the version or the usage, and exits.
     # Only a parser with no subcommands lets flags stand between its positional arguments.
     return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split("|")]
+
+
+def _add_labels(parser: ArgumentParser) -> None:
+    summary = (
+        "score exactly these labels, with | between: new pairs too, or with the text head any words"
+    )
+    parser.add_argument("--labels", type=_names, metavar="LIST", help=summary)
 
 
 def _variant(text: str) -> tuple[str, Namespace]:

@@ -66,7 +66,12 @@ def train(arguments: Namespace) -> Outcome:
     if not launch(table, settings, arguments.out, arguments.resume, arguments.skip_bad_images):
         return Outcome({}, "The first host scores the run.")
     results = _without_classes(load_run(arguments.out).record_metrics())
-    return Outcome(results, f"{text.scores(results)}\n\nThe run is in {arguments.out}")
+    parts = (
+        text.scores(results),
+        text.start(RunFolder(arguments.out).read_history()[0]),
+        f"The run is in {arguments.out}",
+    )
+    return Outcome(results, "\n\n".join(filter(None, parts)))
 
 
 def evaluate(arguments: Namespace) -> Outcome:
@@ -82,7 +87,9 @@ def calibrate(arguments: Namespace) -> Outcome:
     from relvit_keras.runs.run import load_run
 
     run = load_run(arguments.run)
-    report = run.calibrate(recall=arguments.recall, precision=arguments.precision)
+    report = run.calibrate(
+        recall=arguments.recall, precision=arguments.precision, unseen_bias=arguments.unseen_bias
+    )
     return Outcome(report, text.thresholds(report))
 
 
@@ -96,9 +103,13 @@ def predict(arguments: Namespace) -> Outcome:
         raise InputError("with --table, the questions come from its 'question' column")
     run = load_run(arguments.run)
     if arguments.table:
-        results = predict_table(contents_of(run), arguments.table, arguments.top)
+        results = predict_table(
+            contents_of(run).with_labels(arguments.labels), arguments.table, arguments.top
+        )
     else:
-        results = run.predict(arguments.images, arguments.question, top=arguments.top)
+        results = run.predict(
+            arguments.images, arguments.question, top=arguments.top, labels=arguments.labels
+        )
     return Outcome(results, text.predictions(results))
 
 
@@ -115,7 +126,9 @@ def split(arguments: Namespace) -> Outcome:
     from relvit_keras.tasks.tables import systematic_split
 
     whole, seed = read_table(arguments.table), _settings(arguments).seed
-    table = systematic_split(whole, arguments.share, pairs=arguments.pairs, seed=seed)
+    table = systematic_split(
+        whole, arguments.share, pairs=arguments.pairs, val_pairs=arguments.val_pairs, seed=seed
+    )
     write_table(table, arguments.out)
     result: dict[str, Any] = {
         "splits": {name: len(table.rows(name)) for name in table.splits},
@@ -146,7 +159,7 @@ def export(arguments: Namespace) -> Outcome:
     from relvit_keras.serving.exporting.versions import config_advice
 
     folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
-    path = load_run(arguments.run).export(folder, top=arguments.top)
+    path = load_run(arguments.run).export(folder, top=arguments.top, labels=arguments.labels)
     name = folder.resolve().name
     lines = [f"Version {path.name} of {name} is in {path}", *config_advice(folder)]
     return Outcome({"path": str(path), "name": name, "version": int(path.name)}, "\n".join(lines))

@@ -56,13 +56,16 @@ def _per_class(title: str, results: _Scores) -> str:
 
 def _precisions(results: _Scores) -> str:
     protocol = next(iter(results.values()))["protocol"]
+    has_top1 = all("top1" in score for score in results.values())
     rows = [
         [name, f"{score['rows']:,}", _percent(part["map"]), _percent(part["chance"])]
+        + [_percent(part.get("top1"))] * has_top1
         for split, score in results.items()
         for name, part in with_kinds(split, score).items()
     ]
     parts = [
-        _table(["split", "rows", f"mAP ({protocol})", "chance"], rows),
+        _table(["split", "rows", f"mAP ({protocol})", "chance", *["top-1"] * has_top1], rows),
+        _zero_shot(results),
         _per_class("AP", results),
     ]
     reasons = {"no_positives": "no positive row for", "unknown_labels": "the model doesn't know"}
@@ -73,6 +76,26 @@ def _precisions(results: _Scores) -> str:
         if score[key]
     ]
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+
+
+def _zero_shot(results: _Scores) -> str:
+    columns = ("seen_top1", "unseen_top1", "harmonic_mean", "best_harmonic_mean", "auc")
+    rows = [
+        [split, *(_percent(score["zero_shot"][column]) for column in columns)]
+        for split, score in results.items()
+        if "zero_shot" in score
+    ]
+    header = ["top-1", "seen", "unseen", "harmonic mean", "at the best bias", "AUC"]
+    return _table(header, rows) if rows else ""
+
+
+def start(logs: Mapping[str, float]) -> str:
+    """Of a run's first entry in its history, if that is from before any training."""
+    if logs["epoch"] or "val_map" not in logs:
+        return ""
+    return (
+        f"From the labels' words alone, before training, the mAP on val was {logs['val_map']:.1f}."
+    )
 
 
 def benchmark_scores(title: str, result: Mapping[str, Any], most: int | None = None) -> str:
@@ -113,6 +136,11 @@ def thresholds(report: Mapping[str, Any]) -> str:
     notes = [
         f"{why} {some_of(report[key], most=20)}" for key, why in reasons.items() if report[key]
     ]
+    if found := report.get("unseen_bias"):
+        notes.append(
+            f"Unseen labels' logits gain {found['bias']:+.2f}, which takes the harmonic mean of "
+            f"seen and unseen top-1 from {found['before']:.1f} to {found['after']:.1f}."
+        )
     notes.append(f"Chosen on these {report['rows']:,} validation rows; others will score lower.")
     table = _table(["label", "threshold", "positives", "precision", "recall", "F1"], rows)
     return f"{table}\n\n" + "\n".join(notes)

@@ -15,12 +15,15 @@ class InteractionHead(keras.layers.Layer):
     """LayerNorm and Dense: an output for each label or, `factored`, for each verb and object.
 
     Factored, `verb:object` has the probability `sigmoid(v) * sigmoid(o)`, whose logit is
-    `v + o - log(1 + exp(v) + exp(o))`.
+    `v + o - log(1 + exp(v) + exp(o))`. If the labels are `exclusive`, its logit is `v + o`, and
+    their softmax is in proportion to `softmax(v) * softmax(o)`.
     """
 
-    def __init__(self, labels: Sequence[str], factored: bool, **kwargs: Any) -> None:
+    def __init__(
+        self, labels: Sequence[str], factored: bool, exclusive: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.factored = factored
+        self.factored, self.exclusive = factored, exclusive
         self._labels = tuple(labels)
         units = len(labels)
         # Start near the best guess that ignores the image, given one label an image and the
@@ -58,6 +61,8 @@ class InteractionHead(keras.layers.Layer):
             return logits
         verb = ops.take(logits, ops.array(list(self.verb_units), "int32"), axis=-1)
         thing = ops.take(logits, ops.array(list(self.object_units), "int32"), axis=-1)
+        if self.exclusive:
+            return verb + thing
         terms = ops.stack([ops.zeros_like(verb), verb, thing], axis=-1)
         return verb + thing - ops.logsumexp(terms, axis=-1)
 

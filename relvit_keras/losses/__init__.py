@@ -3,5 +3,6 @@
 from relvit_keras.losses.answers import AnswerLoss
 from relvit_keras.losses.distillation import global_loss, local_loss
 from relvit_keras.losses.interaction import InteractionLoss
+from relvit_keras.losses.softmax import SoftmaxLoss
 
-__all__ = ["AnswerLoss", "InteractionLoss", "global_loss", "local_loss"]
+__all__ = ["AnswerLoss", "InteractionLoss", "SoftmaxLoss", "global_loss", "local_loss"]

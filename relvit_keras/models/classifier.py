@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike, NDArray
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.choices import POOLINGS, choose_head
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.interaction import InteractionHead
+from relvit_keras.layers.text_head import TextHead
 from relvit_keras.layers.tokens import as_tokens, max_pool
 from relvit_keras.models.backbone import Backbone
 
@@ -20,18 +23,25 @@ class InteractionClassifier(backend.Steps):
     """A backbone, pooling, LayerNorm and Dense: the HICO model of RelViT (Ma et al., 2022).
 
     It takes pixels from 0 to 255, (B, H, W, 3), bare or under the key `"image"`, and returns
-    float32 logits, (B, labels). Train it with `losses.InteractionLoss`.
+    float32 logits, (B, labels). Train it with `losses.InteractionLoss` or `losses.SoftmaxLoss`.
+    Under the key `"features"`, what `embed` returns can stand in for the image.
 
     Args:
         backbone: Any Keras model from pixels to (B, N, C) or (B, H, W, C).
         labels: The label of each output.
         head: `"flat"` learns each label apart. `"factored"` learns verbs and objects and scores
             `verb:object` as their product, so it can score a pair it never saw, but can't tell
-            which verb goes with which object in one image. By default factored if every label is
-            such a pair.
+            which verb goes with which object in one image. `"text"` starts each label from the
+            embedding of its words, and adds what it learns of each verb and object; train it with
+            `losses.SoftmaxLoss`. By default that if there are `text_embeddings`, or else factored
+            if every label is a pair.
         pooling: `"max"` or `"mean"` over the patch tokens, the `"class"` token, or
             `"class+mean"`, the last two side by side. By default that if the backbone has a
             class token, else the paper's `"max"`.
+        text_embeddings: For the text head, from `backbones.embed_labels`: (labels, C).
+        exclusive: Whether the logits are for a softmax, as with `losses.SoftmaxLoss`. The factored
+            head then multiplies a softmax over the verbs by one over the objects, in place of two
+            sigmoids. The other heads are the same either way.
 
     Example:
 
@@ -47,6 +57,9 @@ class InteractionClassifier(backend.Steps):
         labels: Sequence[str],
         head: str | None = None,
         pooling: str | None = None,
+        *,
+        text_embeddings: ArrayLike | None = None,
+        exclusive: bool = False,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("dtype", backbone.dtype_policy)
@@ -54,52 +67,113 @@ class InteractionClassifier(backend.Steps):
         if isinstance(labels, str) or not 0 < len(set(labels)) == len(labels):
             raise InputError(f"labels must be a list of distinct names; got {labels!r}")
         has_class_token = isinstance(backbone, Backbone) and backbone.prefix_tokens > 0
-        pooling = pooling or ("class+mean" if has_class_token else "max")
+        head = choose_head(labels, head or (None if text_embeddings is None else "text"))
+        if (head == "text") != (text_embeddings is not None):
+            raise InputError("the text head, and no other, takes text_embeddings: see embed_labels")
+        if head == "text" and pooling not in (None, "class"):
+            raise InputError(f"the text head reads the image's embedding, not {pooling!r} pooling")
+        pooling = pooling or (
+            "class" if head == "text" else "class+mean" if has_class_token else "max"
+        )
         require_choice("pooling", pooling, POOLINGS)
         if "class" in pooling and not has_class_token:
             raise InputError(f"{pooling!r} pooling needs a class token; this backbone has none")
 
         self.backbone = backbone
         self.labels = list(labels)
-        self.head = choose_head(labels, head)
+        self.head = head
         self.pooling = pooling
-        self.scorer = InteractionHead(
-            labels, self.head == "factored", dtype="float32", name="interaction_head"
-        )
+        self.exclusive = exclusive
+        options = {"dtype": "float32", "name": "interaction_head"}
+        self.scorer: Any
+        if text_embeddings is None:
+            self.scorer = InteractionHead(labels, head == "factored", exclusive, **options)
+        else:
+            self.scorer = TextHead(labels, **options)
+            _start_from(self.scorer, np.asarray(text_embeddings, np.float32), len(labels))
         if isinstance(backbone, Backbone) and backbone.image_size:
             self.build((None, backbone.image_size, backbone.image_size, 3))
 
     def build(self, input_shape: Shape | Mapping[str, Shape]) -> None:
-        if not self.scorer.built:
+        if self.scorer.built:
+            return
+        if _has_only_features(input_shape):
+            self.scorer.build(input_shape["features"])  # type: ignore[call-overload]
+        else:
             images = keras.KerasTensor((None, *_image_of(input_shape)[1:]))
             self.scorer.build(self.embed(images).shape)
 
     def call(self, inputs: Tensor | Mapping[str, Tensor], training: bool | None = None) -> Tensor:
+        if _has_only_features(inputs):
+            return self.scorer(inputs["features"])
         return self.scorer(self.embed(_image_of(inputs), training=training))
 
     def embed(self, images: Tensor, training: bool | None = None) -> Tensor:
         """The pooled features that the head sees, (B, features)."""
-        if "class" not in self.pooling:
-            tokens = as_tokens(self.backbone(images, training=training))
-            return max_pool(tokens) if self.pooling == "max" else ops.mean(tokens, axis=1)
-        summary, patches = self.backbone(images, with_class_token=True, training=training)
-        if self.pooling == "class":
-            return summary
-        return ops.concatenate([summary, ops.mean(patches, axis=1)], axis=-1)
+        return _pooled(self.backbone, self.pooling, images, training)
 
     def get_config(self) -> dict[str, Any]:
-        return keras.layers.Layer.get_config(self) | {
-            "backbone": keras.saving.serialize_keras_object(self.backbone),
-            "labels": list(self.labels),
-            "head": self.head,
-            "pooling": self.pooling,
-        }
+        return (
+            keras.layers.Layer.get_config(self)
+            | {
+                "backbone": keras.saving.serialize_keras_object(self.backbone),
+                "labels": list(self.labels),
+                "head": self.head,
+                "pooling": self.pooling,
+            }
+            | ({"exclusive": True} if self.exclusive else {})
+            | ({"text_width": self.scorer.text.shape[1]} if self.head == "text" else {})
+        )
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         backbone = keras.saving.deserialize_keras_object(config["backbone"])
-        return cls(**config | {"backbone": backbone})
+        return cls(**constructor_arguments(config) | {"backbone": backbone})
+
+
+def constructor_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A text head's embeddings are weights, so a configuration has only their width."""
+    arguments = dict(config)
+    if width := arguments.pop("text_width", None):
+        arguments["text_embeddings"] = np.zeros((len(config["labels"]), width))
+    return arguments
+
+
+def _start_from(head: TextHead, embeddings: NDArray[np.float32], labels: int) -> None:
+    if embeddings.ndim != 2 or len(embeddings) != labels:
+        raise InputError(f"text_embeddings needs a row for each label; got {embeddings.shape}")
+    head.build((None, embeddings.shape[1]))
+    head.text.assign(embeddings)
+
+
+def _has_only_features(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping) and "features" in inputs and "image" not in inputs
 
 
 def _image_of(inputs: Any) -> Any:
     return inputs["image"] if isinstance(inputs, Mapping) else inputs
+
+
+class Embedder(keras.Model):
+    """A classifier's `embed` as a model of its own, whose outputs can be stored."""
+
+    def __init__(self, classifier: InteractionClassifier) -> None:
+        super().__init__(autocast=False)
+        self.backbone, self.pooling = classifier.backbone, classifier.pooling
+        self.built = True
+
+    def call(self, images: Tensor) -> Tensor:
+        return ops.cast(_pooled(self.backbone, self.pooling, images, False), "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"backbone": self.backbone.get_config(), "pooling": self.pooling}
+
+
+def _pooled(backbone: keras.Model, pooling: str, images: Tensor, training: bool | None) -> Tensor:
+    if "class" not in pooling:
+        tokens = as_tokens(backbone(images, training=training))
+        return max_pool(tokens) if pooling == "max" else ops.mean(tokens, axis=1)
+    summary, patches = backbone(images, with_class_token=True, training=training)
+    if pooling == "class":
+        return summary
+    return ops.concatenate([summary, ops.mean(patches, axis=1)], axis=-1)

@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from relvit_keras.errors import InputError
-from relvit_keras.metrics.parts import headlines
 from relvit_keras.report.features import plot_features, plot_matches
 from relvit_keras.report.measurements import measure
 from relvit_keras.report.mistakes import worst_mistakes
 from relvit_keras.report.routing import plot_routing
 from relvit_keras.report.sample import NotApplicable, sample_of
-from relvit_keras.report.scores import final_scores, plot_scores
+from relvit_keras.report.scores import plot_scores
+from relvit_keras.report.tables import confusions, score_tables
 from relvit_keras.report.training import plot_dictionary, plot_losses
 from relvit_keras.runs.run import Run, contents_of
 from relvit_keras.writing import replacing
@@ -56,7 +56,13 @@ def write_report(run: Run) -> Path:
         except InputError as error:
             faults.setdefault(error.problems[0], []).append(name)
 
-    for name, make in {"scores": _scores, "mistakes": _mistakes, "measured": measure}.items():
+    tables = {
+        "scores": score_tables,
+        "mistakes": _mistakes,
+        "confusions": confusions,
+        "measured": measure,
+    }
+    for name, make in tables.items():
         add(name, make)
     for name, plot in _PLOTS.items():
         add(name, plot)
@@ -73,23 +79,6 @@ def write_report(run: Run) -> Path:
     with replacing(contents.folder.report) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     return contents.folder.report
-
-
-def _scores(run: Run) -> dict[str, Any]:
-    results = final_scores(run)
-    by_class = {split: scores.get("per_class", {}) for split, scores in results.items()}
-    class_lists = {  # HICO's rare and unseen classes.
-        f"{split}: {key.removeprefix('map_').replace('_', ' ')}": score
-        for split, scores in results.items()
-        for key, score in scores.items()
-        if key.startswith("map_")
-    }
-    return {
-        "splits": headlines(results) | class_lists,
-        "blind": headlines(results, contents_of(run).task.blind_metric),
-        "by_class": by_class,
-        "labels": sorted(set().union(*by_class.values())),
-    }
 
 
 def _mistakes(run: Run) -> list[dict[str, Any]]:

@@ -62,7 +62,7 @@ class Sample:
     @cached_property
     def label_scores(self) -> NDArray[Any]:
         """(rows, labels), from 0 to 1."""
-        predictor = self._run.predictor
+        predictor = self._run.own_predictor
         return predictor.scores(self._run.task.all_outputs(predictor, self.rows, "Predicting"))
 
     @cached_property

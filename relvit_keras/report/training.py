@@ -15,7 +15,7 @@ _NAMED_CONCEPTS = 40
 def plot_losses(run: Run) -> Figure:
     """The task's loss and score in each epoch, and any auxiliary losses."""
     history = contents_of(run).folder.read_history()
-    logged = list(history[0])
+    logged = list(history[-1])
     groups = {
         "Task loss": ["task_loss" if "task_loss" in logged else "loss", "val_loss"],
         "Score, %": ["map", "val_map", "accuracy", "val_accuracy"],
@@ -24,11 +24,13 @@ def plot_losses(run: Run) -> Figure:
         ],
     }
     groups = {title: names for title, names in groups.items() if set(names) & set(logged)}
+    if not groups:
+        raise NotApplicable("this run logged nothing")
     figure, axes = panels(3, columns=len(groups))
     for panel, (title, names) in zip(axes, groups.items(), strict=True):
         for name in (name for name in names if name in logged):
-            values = [logs[name] for logs in history]
-            panel.plot(range(1, len(history) + 1), values, ".-", label=name)
+            points = [(logs["epoch"], logs[name]) for logs in history if name in logs]
+            panel.plot(*zip(*points, strict=True), ".-", label=name)
         panel.set(title=title, xlabel="epoch")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panel.legend(frameon=False, fontsize="small")

@@ -2,22 +2,25 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
+from relvit_keras.choices import DEFAULT_THRESHOLD
 from relvit_keras.data.images.decoding import digest
 from relvit_keras.data.tables.reading import read_table
-from relvit_keras.data.tables.records import Table
+from relvit_keras.data.tables.records import Record, Table
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.parser import parser_folder
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.manifest import ModelFacts
 from relvit_keras.runs.rows import stored_rows
-from relvit_keras.runs.thresholds import read_thresholds
+from relvit_keras.runs.thresholds import read_offsets, read_thresholds
 from relvit_keras.tasks.lookup import task_of_kind
 from relvit_keras.tasks.predictor import Predictor
-from relvit_keras.tasks.sources import source_of
+from relvit_keras.tasks.sources import Source, source_of
 
 
 class Contents:
@@ -30,6 +33,7 @@ class Contents:
         activation: Any = self.task.activation
         self.facts = self.manifest.model or ModelFacts(activation)
         self._custom_objects = custom_objects
+        self._relabelled: dict[tuple[str, ...], Contents] = {}  # The last, which is slow to make.
         if not folder.model.exists():
             raise InputError(f"{folder.path} has no model yet: its first epoch did not finish")
         self._require_outside(self.settings.parser)
@@ -66,17 +70,47 @@ class Contents:
         except (IndexError, AttributeError) as error:
             raise InputError(f"{self.folder.manifest}: its model has no layer at {path}") from error
 
-    @cached_property
+    @property
     def predictor(self) -> Predictor:
+        """With any bias that `calibrate` has stored by now."""
+        return replace(self._predictor, offsets=read_offsets(self.folder, self.labels))
+
+    @property
+    def own_predictor(self) -> Predictor:
+        """For the run's own rows alone, whose features may be stored."""
+        return replace(self.predictor, source=self._own_source)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
         return Predictor(
             model=self.model,
             labels=self.labels,
             source=self.source,
             activation=self.facts.activation,
+            is_exclusive=self.settings.exclusive == "on",
             encoder=self.task.encoder_of(self.model, self.facts.encoder),
             parser_version=self.manifest.versions.get("parser"),
             own_rows=lambda: self.rows,
         )
+
+    @cached_property
+    def _own_source(self) -> Source:
+        return self.source.for_rows(self.model, self.rows)
+
+    def with_labels(self, labels: Iterable[str] | None) -> "Contents":
+        """The run as it would be with an output for exactly these labels, known or new."""
+        from relvit_keras.tasks.transfer import model_for
+
+        names = self.labels if labels is None else _distinct_names(labels)
+        if names == self.labels:
+            return self
+        if tuple(names) not in self._relabelled:
+            self.task.require_new_labels(self.model, names)
+            other = Contents(self.folder, self._custom_objects)
+            table = Table(self.folder.path, (Record("", (), (), ""),), outputs=tuple(names))
+            other.labels, other.model = names, model_for(table, self.model, self.settings)
+            self._relabelled = {tuple(names): other}
+        return self._relabelled[tuple(names)]
 
     @cached_property
     def rows(self) -> Table:
@@ -85,7 +119,12 @@ class Contents:
         return read_table(self.folder.rows)
 
     def thresholds(self) -> dict[str, float] | None:
-        return read_thresholds(self.folder, self.labels)
+        """Those that `calibrate` stored, and the default for a new label."""
+        trained = self.manifest.labels
+        if self.labels != trained and self.facts.activation == "softmax":
+            return None  # Among other labels, every score is another.
+        stored = read_thresholds(self.folder, trained)
+        return stored and {label: stored.get(label, DEFAULT_THRESHOLD) for label in self.labels}
 
     def origin(self) -> dict[str, Any]:
         """What an export's card says of where it came from."""
@@ -130,3 +169,11 @@ class Contents:
                 f"built for {size} px. If it trained at {size} px, set image_size to that there",
                 stacklevel=2,
             )
+
+
+def _distinct_names(labels: Iterable[str]) -> list[str]:
+    given = [labels] if isinstance(labels, str) else list(labels)
+    names = [normalize("NFC", str(label).strip()) for label in given]
+    if isinstance(labels, str) or not all(names) or not 0 < len(set(names)) == len(names):
+        raise InputError(f"labels must be a list of distinct names; got {labels!r:.200}")
+    return names

@@ -19,13 +19,16 @@ def evaluate(contents: Contents, path: str | os.PathLike[str] | None) -> dict[st
     if path:
         table = _with_own_splits(contents, table)
     splits = [split for split in table.splits if split != TRAIN] or [TRAIN]
-    return {split: score_split(contents, table, split) for split in splits}
+    return {split: score_split(contents, table, split, is_own=not path) for split in splits}
 
 
-def score_split(contents: Contents, table: Table, split: str) -> dict[str, Any]:
+def score_split(
+    contents: Contents, table: Table, split: str, is_own: bool = True
+) -> dict[str, Any]:
     rows = table.rows(split)
     unknown = {label for row in rows for label in row.labels} - set(contents.labels)
-    scores = contents.task.score(contents.predictor, rows, f"Scoring {split}")
+    predictor = contents.own_predictor if is_own else contents.predictor
+    scores = contents.task.score(predictor, rows, f"Scoring {split}")
     return scores | {"unknown_labels": sorted(unknown)}
 
 

@@ -8,23 +8,27 @@ from relvit_keras.runs.contents import Contents
 from relvit_keras.serving.exporting.plan import make_plan
 from relvit_keras.serving.exporting.publishing import publish
 
-_ON_THE_CARD = ("map", "protocol", "accuracy", "rows")
+_ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "rows")
 
 
 def export(contents: Contents, folder: Path, top: int) -> Path:
-    model, stored = contents.model, contents.folder.metrics
+    model, predictor, stored = contents.model, contents.predictor, contents.folder.metrics
+    has_scores = stored.exists() and contents.labels == contents.manifest.labels
     plan = make_plan(
         model,
         labels=contents.labels,
-        activation=contents.predictor.activation,
+        activation=predictor.activation,
         top=top,
         thresholds=contents.thresholds(),
-        encoder=contents.predictor.encoder,
+        encoder=predictor.encoder,
         backbone=contents.backbone_of(model),
         **contents.source.export_options(model),
     )
     scores = {
         split: {name: found[name] for name in _ON_THE_CARD if name in found}
-        for split, found in (read_json(stored) if stored.exists() else {}).items()
+        for split, found in (read_json(stored) if has_scores else {}).items()
     }
-    return publish(model, replace(plan, scores=scores, source=contents.origin()), folder)
+    offsets = None if predictor.offsets is None else predictor.offsets.tolist()
+    return publish(
+        model, replace(plan, offsets=offsets, scores=scores, source=contents.origin()), folder
+    )

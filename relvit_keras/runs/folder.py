@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import InputError
 from relvit_keras.language.words import split_words
-from relvit_keras.runs.manifest import Manifest, ModelFacts, read_manifest
+from relvit_keras.runs.manifest import Manifest, ModelFacts, lacking_settings, read_manifest
 from relvit_keras.runs.rows import is_inside, require_same_rows, row_lines, stored_rows
 from relvit_keras.settings import FIELDS, Settings, is_given, names_with
 from relvit_keras.writing import PARTIAL, replacing, write_json
@@ -88,6 +88,14 @@ class RunFolder:
         if any(Path(os.path.abspath(entry)) not in allowed for entry in entries):
             raise InputError(f"{self.path} is not empty; a run needs a new or empty folder")
 
+    def as_begun(self, given: Settings, table: Table) -> Settings:
+        """`given`, with the run's own behaviour for each setting that is newer than the run."""
+        if not self.has_progress:
+            return given
+        self.read_manifest()  # It names any fault.
+        lacking = lacking_settings(self.manifest).items()
+        return replace(given, **{n: value for n, value in lacking if not is_given(given, n, table)})
+
     def require_same(self, table: Table, given: Settings) -> bool:
         """Refuse other rows or settings than the run began with. Returns whether images moved.
 
@@ -96,7 +104,7 @@ class RunFolder:
         """
         if not self.has_progress:  # With nothing to lose, it starts over.
             return False
-        manifest, settings = self.read_manifest(), given.for_table(table)
+        manifest, settings = self.read_manifest(), self.as_begun(given, table).for_table(table)
         # Name the cause, not its effect: the seed decides some rows, and rows some settings.
         same_seed = manifest.settings.seed == settings.seed
         moved = same_seed and require_same_rows(self.rows, table, settings)

@@ -14,7 +14,7 @@ from relvit_keras.data.tables.records import Table
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 from relvit_keras.language.encoder import QuestionEncoder
-from relvit_keras.settings import FIELDS, Settings
+from relvit_keras.settings import DECLARED, Settings
 
 FORMAT_VERSION = 1
 
@@ -72,13 +72,28 @@ def read_manifest(path: Path) -> Manifest:
         manifest = msgspec.convert(content, Manifest)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
-    return replace(manifest, settings=_with_recipes_values(manifest.settings, content["settings"]))
+    return replace(manifest, settings=_with_newer_settings(manifest.settings, content["settings"]))
 
 
-def _with_recipes_values(settings: Settings, stored: dict[str, Any]) -> Settings:
-    """A setting that is newer than the run may stand among its recipe's own choices."""
+def lacking_settings(path: Path) -> dict[str, Any]:
+    """The earlier behaviour, for each setting that the run lacks and that has a new default."""
+    return _lacking(read_json(path)["settings"])
+
+
+def _lacking(stored: dict[str, Any]) -> dict[str, Any]:
+    model: Any = stored.get("model")
+    return {
+        name: rule.earlier
+        for name, rule in DECLARED.items()
+        if rule.earlier is not None and name not in stored and model in (rule.models or [model])
+    }
+
+
+def _with_newer_settings(settings: Settings, stored: dict[str, Any]) -> Settings:
+    """One that is newer than the run may stand among its recipe's own choices."""
+    settings = replace(settings, **_lacking(stored))
     for name, value in (settings.recipe or {}).items():
-        if name in FIELDS and name not in stored:
+        if name in DECLARED and name not in stored:
             with suppress(InputError, TypeError):  # The recipe meant something else by the name.
                 settings = replace(settings, **{name: value})
     return settings

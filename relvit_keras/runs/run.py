@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from relvit_keras.data.images.queries import Images, make_queries
-from relvit_keras.data.tables.records import VAL, multi_hot
 from relvit_keras.datasets.benchmark import Benchmark
-from relvit_keras.runs import benchmarking, evaluation, prediction
+from relvit_keras.runs import benchmarking, calibration, evaluation, prediction
 from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.folder import RunFolder
-from relvit_keras.runs.thresholds import require_target, store_thresholds
 from relvit_keras.writing import write_json
 
 if TYPE_CHECKING:
@@ -67,6 +65,7 @@ class Run:
         questions: Iterable[str] | str | None = None,
         *,
         top: int = 5,
+        labels: Iterable[str] | None = None,
     ) -> list[dict[str, Any]]:
         """The `top` labels or answers of each image, best first, with scores from 0 to 1.
 
@@ -76,6 +75,8 @@ class Run:
             questions: For a question model, one for each image. One question serves for every
                 image, and one image for every question.
             top: How many labels, at most.
+            labels: Score exactly these. A factored head takes any pair of a verb and an object
+                that it knows, and a text head any words.
 
         Returns:
             `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
@@ -83,7 +84,8 @@ class Run:
             `"question"` too, if there is one, and after `calibrate` the labels that are
             `"present"`.
         """
-        return prediction.predict(self._contents, make_queries(images, questions), top)
+        contents = self._contents.with_labels(labels)
+        return prediction.predict(contents, make_queries(images, questions), top)
 
     def evaluate(self, table: str | os.PathLike[str] | None = None) -> dict[str, dict[str, Any]]:
         """Score each split apart, leaving out `train` unless there is no other.
@@ -117,28 +119,35 @@ class Run:
         return benchmarking.write_submissions(self._contents, benchmark)
 
     def calibrate(
-        self, *, recall: float | None = None, precision: float | None = None
+        self,
+        *,
+        recall: float | None = None,
+        precision: float | None = None,
+        unseen_bias: bool = False,
     ) -> dict[str, Any]:
         """Choose and store each label's threshold on the validation rows, for the best F1.
 
         Args:
             recall: Instead, reach this recall, a fraction, with the best precision.
             precision: Or reach this precision with the best recall.
+            unseen_bias: First fit a number to add to the logit of each label that training never
+                saw, for the best harmonic mean of top-1 accuracy on seen and on unseen labels.
 
         Returns:
             What `docs/commands.md` lists under `calibrate`.
         """
-        require_target(recall, precision)
-        contents = self._contents
-        contents.task.require_thresholds(contents.folder.path)
-        rows = contents.rows.rows(VAL)
-        contents.source.require(contents.rows, rows)
-        outputs = contents.task.all_outputs(contents.predictor, rows, "Calibrating")
-        scores, targets = contents.predictor.scores(outputs), multi_hot(rows, self.labels)
-        return store_thresholds(contents.folder, self.labels, targets, scores, recall, precision)
+        return calibration.calibrate(self._contents, recall, precision, unseen_bias)
 
-    def export(self, folder: str | os.PathLike[str], *, top: int = 5) -> Path:
-        """Write the next SavedModel version in `folder`, and return it. See `serving.export`."""
+    def export(
+        self, folder: str | os.PathLike[str], *, top: int = 5, labels: Iterable[str] | None = None
+    ) -> Path:
+        """Write the next SavedModel version in `folder`, and return it. See `serving.export`.
+
+        Args:
+            folder: The model's folder, such as `savedmodels/photos`.
+            top: How many of the best labels a reply holds.
+            labels: As for `predict`.
+        """
         from relvit_keras.runs.exporting import export
 
-        return export(self._contents, Path(folder), top)
+        return export(self._contents.with_labels(labels), Path(folder), top)

@@ -1,7 +1,7 @@
-"""A run's thresholds: choosing them, and reading them back."""
+"""`thresholds.json`: a run's thresholds, and any bias of its unseen labels."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ def store_thresholds(
     scores: NDArray[Any],
     recall: float | None,
     precision: float | None,
+    unseen_bias: dict[str, Any] | None,
 ) -> dict[str, Any]:
     from relvit_keras.metrics.thresholds import choose_threshold  # scikit-learn is slow to load.
 
@@ -50,19 +51,40 @@ def store_thresholds(
             for label, found in classes.items()
             if precision and found["positives"] and found["precision"] < 100 * precision
         ],
-    }
+    } | ({"unseen_bias": unseen_bias} if unseen_bias else {})
     write_json(folder.thresholds, {"model_sha256": digest(str(folder.model)), **report})
     return report
 
 
-def read_thresholds(folder: RunFolder, labels: Sequence[str]) -> dict[str, float] | None:
-    """Each label's, or None if the run's model has not been calibrated."""
+def offsets_from(unseen_bias: Mapping[str, Any], labels: Sequence[str]) -> NDArray[np.float64]:
+    """What is added to each label's logit."""
+    return np.where(np.isin(labels, unseen_bias["seen"]), 0, float(unseen_bias["bias"]))
+
+
+def read_offsets(folder: RunFolder, labels: Sequence[str]) -> NDArray[np.float64] | None:
+    """None unless the run's model has been calibrated with a bias."""
+    if not (folder.thresholds.exists() and "unseen_bias" in read_json(folder.thresholds)):
+        return None
+    try:
+        return offsets_from(stored["unseen_bias"], labels) if (stored := _current(folder)) else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{folder.thresholds}: its unseen_bias is not whole") from error
+
+
+def _current(folder: RunFolder) -> dict[str, Any] | None:
     if not folder.thresholds.exists():
         return None
     stored = read_json(folder.thresholds)
     if stored.get("model_sha256") != digest(str(folder.model)):
         message = f"{folder.thresholds} is for an earlier epoch's model, and is left unused"
-        warnings.warn(f"{message}. Run: relvit calibrate {folder.path}", stacklevel=3)
+        warnings.warn(f"{message}. Run: relvit calibrate {folder.path}", stacklevel=4)
+        return None
+    return stored
+
+
+def read_thresholds(folder: RunFolder, labels: Sequence[str]) -> dict[str, float] | None:
+    """Each label's, or None if the run's model has not been calibrated."""
+    if not (stored := _current(folder)):
         return None
     thresholds = {}
     for label in labels:

@@ -22,6 +22,8 @@ def verify_server(
 ) -> dict[str, Any]:
     """Compare the two on `images`, or else on some of the run's held-out rows."""
     card = client.card()
+    if card["source"].get("sha256") == run.origin()["sha256"]:
+        run = run.with_labels(card["classes"])  # The export may have chosen others.
     if card["classes"] != run.labels:
         source = card["source"].get("run", "no run")
         raise InputError(f"the server's model has other classes than this run; it is from {source}")

@@ -80,11 +80,11 @@ class Answering(Task):
         ]
 
     def hold_out_unseen(
-        self, table: Table, share: float, pairs: Collection[str] | None, seed: int
+        self, table: Table, share: float, pairs: Collection[str] | None, val_pairs: float, seed: int
     ) -> tuple[Record, ...]:
         if {systematic.SEEN, systematic.UNSEEN} & set(table.splits):
             raise InputError(f"{table.source} is already split; give the table that it came from")
-        if pairs is not None:
+        if pairs is not None or val_pairs:
             raise InputError(f"{table.source} holds questions, which are held out by length")
         rows = systematic.with_test_rows(table, seed, by_class=False)
         return systematic.without_long_questions(table, rows, share)
@@ -155,7 +155,7 @@ class Answering(Task):
         model.set_word_vectors(vectors)
         return model
 
-    def loss(self, settings: Filled) -> Any:
+    def loss(self, settings: Filled, table: Table) -> Any:
         from relvit_keras.losses import AnswerLoss
 
         return AnswerLoss()
@@ -165,7 +165,7 @@ class Answering(Task):
 
         return AnswerAccuracy()
 
-    def config_for(self, old: Any, table: Table) -> dict[str, Any]:
+    def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
         words = sorted({*old.encoder.vocabulary, *build_vocabulary(table.questions(TRAIN))})
         return {"answers": table.labels, "vocabulary": words}
 

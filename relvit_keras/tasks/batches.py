@@ -47,8 +47,8 @@ def batches(
         image_size: The side of the image.
         batch_size: Rows in a batch, over all devices.
         encoder: For a table of questions, the model's `encoder`, which adds its keys.
-        features: For questions, from `store_features` or `store_regions`: `"features"` then
-            replaces `"image"`, and there are no views.
+        features: From `store_features` or `store_regions`: `"features"` then replaces `"image"`,
+            and there are no views.
         training: By default, whether the split is `"train"`.
         views: False leaves out `"views"` and `"concepts"`, for training with no auxiliary loss.
         view_size: The side of the views, if it is another and the backbone takes both.

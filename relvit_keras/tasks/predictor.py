@@ -22,17 +22,21 @@ class Predictor:
 
     Attributes:
         activation: What makes scores of the model's outputs.
+        is_exclusive: Whether it trained to choose one label.
         parser_version: Of the parser that made its training layouts, if one did.
         own_rows: Reads the table that it trained on.
+        offsets: Added to the model's outputs.
     """
 
     model: Any
     labels: list[str]
     source: Source
     activation: str
+    is_exclusive: bool
     encoder: QuestionEncoder | None
     parser_version: str | None
     own_rows: Callable[[], Table]
+    offsets: NDArray[Any] | None = None
     _input_keys: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
@@ -41,7 +45,8 @@ class Predictor:
         if (names := tuple(batch)) not in self._input_keys:  # Finding them may trace the model.
             self._input_keys[names] = wrapping.keys_for(self.model, batch)
         inputs = wrapping.pick(batch, self._input_keys[names])
-        return np.asarray(self.model.predict_on_batch(inputs), float)
+        outputs = np.asarray(self.model.predict_on_batch(inputs), float)
+        return outputs if self.offsets is None else outputs + self.offsets
 
     def scores(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """From 0 to 1."""

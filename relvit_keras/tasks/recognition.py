@@ -1,21 +1,31 @@
 """Recognition: which labels an image has."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relvit_keras._typing import Filled
-from relvit_keras.choices import DEFAULT_THRESHOLD, choose_head
+from relvit_keras.backbones.siglip.family import has_text_tower
+from relvit_keras.backbones.siglip.labels import embed_labels
+from relvit_keras.choices import DEFAULT_THRESHOLD, POS_WEIGHT, PROMPT, choose_head, parts_of
 from relvit_keras.data.batching.examples import Example, Examples, Reader
 from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.images.views import training_image
-from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
-from relvit_keras.data.tables.systematic import with_test_rows, without_pairs
+from relvit_keras.data.tables.descriptions import read_descriptions
+from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
+from relvit_keras.data.tables.systematic import with_test_rows, with_validation_pairs, without_pairs
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.encoder import QuestionEncoder
-from relvit_keras.tasks.models import KINDS, RECOGNITION
+from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
+from relvit_keras.tasks.models import KINDS, RECOGNITION, kind_of
 from relvit_keras.tasks.predictor import Predictor, image_batches
 from relvit_keras.tasks.task import Outputs, Task
+
+_log = logging.getLogger(__name__)
 
 
 class Recognition(Task):
@@ -27,32 +37,57 @@ class Recognition(Task):
     blind_metric = "chance"
 
     def settle(self, settings: Filled, table: Table) -> dict[str, Any]:
-        has_head = "head" in KINDS[settings.model].arguments
+        is_ours, reads_text = (
+            bool(KINDS[settings.model].class_name),
+            has_text_tower(settings.backbone),
+        )
+        head = settings.head or ("text" if reads_text else None)
+        head = choose_head(table.labels, head) if is_ours else None
+        if head != "text" and (settings.descriptions or settings.prompt != PROMPT):
+            raise InputError(
+                f"prompt and descriptions are settings of the text head; not of {head}"
+            )
         return {
-            "trainable_blocks": self._trainable_blocks(settings, 2),
+            "trainable_blocks": self._trainable_blocks(
+                settings, 0 if reads_text and settings.aux in (None, "none") else 2
+            ),
             "batch_size": settings.batch_size or 16,
-            "learning_rate": settings.learning_rate or 3e-3,
-            "head": choose_head(table.labels, settings.head) if has_head else None,
+            "learning_rate": settings.learning_rate or (5e-4 if head == "text" else 3e-3),
+            "head": head,
+            "exclusive": _exclusive(settings, table, head),
+            "framing": settings.framing or ("squash" if reads_text else None),  # As SigLIP trained.
         }
 
     def warnings(self, table: Table, unseen: Sequence[str]) -> list[str]:
         advice = (
-            "only the factored head, the default for verb:object labels, can learn such a label"
+            "only the text head, or for verb:object labels the factored one, can score such a label"
         )
         return [f"no training row has {some_of(unseen)}; {advice}"] * bool(unseen)
 
     def hold_out_unseen(
-        self, table: Table, share: float, pairs: Collection[str] | None, seed: int
+        self, table: Table, share: float, pairs: Collection[str] | None, val_pairs: float, seed: int
     ) -> tuple[Record, ...]:
-        return without_pairs(table, with_test_rows(table, seed, by_class=True), share, pairs, seed)
+        rows = without_pairs(table, with_test_rows(table, seed, by_class=True), share, pairs, seed)
+        return with_validation_pairs(table, rows, val_pairs, seed) if val_pairs else rows
 
     def describe_unseen(self, table: Table) -> tuple[dict[str, Any], str]:
         unseen = sorted(set(table.labels) - _trained_labels(table))
-        return {"unseen": unseen}, f"Training never sees {some_of(unseen, most=20)}"
+        rule = f"Training never sees {some_of(unseen, most=20)}"
+        in_val = {label for row in table.records if row.split == VAL for label in row.labels}
+        if validation := sorted(in_val.intersection(unseen)):
+            rule += f", of which {len(validation):,} are for validation"
+            return {"unseen": unseen, "validation": validation}, rule
+        return {"unseen": unseen}, rule
 
     def require_ready(self, table: Table, settings: Filled) -> None:
         if settings.uses_concepts and table.labels and not table.concepts:
             raise InputError(f"{table.source}: the 'concepts' column is empty; fill or remove it")
+        if settings.descriptions and (
+            unused := sorted(read_descriptions(settings.descriptions).keys() - set(table.labels))
+        ):
+            _log.warning(
+                f"{settings.descriptions} describes {some_of(unused)}, which {table.source} lacks"
+            )
 
     def reader(
         self,
@@ -62,10 +97,18 @@ class Recognition(Task):
         training: bool,
         jitter: bool,
     ) -> Reader:
-        if encoder or features:
-            source = examples.table.source
-            raise InputError(f"{source} holds no questions, so it takes no encoder or features")
+        if encoder:
+            raise InputError(f"{examples.table.source} holds no questions, so it takes no encoder")
         shared, size, framing = examples.shared(), examples.image_size, examples.framing
+
+        def stored(epoch: int, place: int, index: int) -> Example:
+            return {"features": features[examples.rows[index].image]} | shared(
+                epoch, place, index, None
+            )
+
+        if features is not None:
+            features.require(row.image for row in examples.rows)
+            return stored
 
         def read(epoch: int, place: int, index: int) -> Example:
             picture = examples.open(index)
@@ -84,23 +127,42 @@ class Recognition(Task):
 
     def build_model(self, backbone: Any, table: Table, settings: Filled) -> Any:
         kind = KINDS[settings.model]
-        return kind.model_class(backbone, table.labels, **kind.options(settings))
+        text = _text_embeddings(table.labels, settings) if settings.head == "text" else None
+        return kind.model_class(
+            backbone,
+            table.labels,
+            **kind.options(settings),
+            text_embeddings=text,
+            exclusive=settings.exclusive == "on",
+        )
 
-    def loss(self, settings: Filled) -> Any:
-        from relvit_keras.losses import InteractionLoss
+    def starts_trained(self, model: Any) -> bool:
+        return bool(kind_of(model, self.name).class_name and model.head == "text")
 
-        return InteractionLoss(settings.pos_weight)
+    def loss(self, settings: Filled, table: Table) -> Any:
+        from relvit_keras.losses import InteractionLoss, SoftmaxLoss
+
+        if settings.exclusive == "off":
+            return InteractionLoss(settings.pos_weight)
+        trained = _trained_labels(table)
+        return SoftmaxLoss([i for i, label in enumerate(table.labels) if label not in trained])
 
     def keras_metric(self, table: Table, activation: str) -> Any:
         from relvit_keras.metrics.streaming import MeanAveragePrecision
 
         return MeanAveragePrecision(len(table.labels), activation=activation)
 
-    def config_for(self, old: Any, table: Table) -> dict[str, Any]:
-        return {"labels": table.labels}
+    def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
+        if old.head != "text":
+            return {"labels": table.labels}
+        known = dict(zip(old.labels, old.scorer.text.numpy(), strict=True))
+        if new := [label for label in table.labels if label not in known]:
+            known |= zip(new, _text_embeddings(new, settings), strict=True)
+        return {"labels": table.labels, "text_embeddings": [known[label] for label in table.labels]}
 
     def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
-        return {id(w): (-1, model.scorer.unit_names()) for w in model.scorer.dense.weights}
+        units = {id(w): (-1, model.scorer.unit_names()) for w in model.scorer.dense.weights}
+        return units | ({id(model.scorer.text): (0, model.labels)} if model.head == "text" else {})
 
     def queries(self, rows: Sequence[Record]) -> Queries:
         images = [row.image for row in rows]
@@ -114,15 +176,35 @@ class Recognition(Task):
 
     def outputs(self, predictor: Predictor, queries: Queries, title: str) -> Outputs:
         for part in image_batches(len(queries.images), title):
-            pixels = predictor.source.pixels(queries.images[part])
-            yield from enumerate(predictor({"image": pixels}), part.start)
+            inputs = predictor.source.inputs(predictor.model, queries.images[part])
+            yield from enumerate(predictor(inputs), part.start)
 
     def score(self, predictor: Predictor, rows: Sequence[Record], title: str) -> dict[str, Any]:
         from relvit_keras.metrics.exact import summarize
 
         ranks = predictor.ranks(self.all_outputs(predictor, rows, title))
         trained = _trained_labels(predictor.own_rows())
-        return summarize(multi_hot(rows, predictor.labels), ranks, predictor.labels, trained)
+        targets = multi_hot(rows, predictor.labels)
+        scores = summarize(targets, ranks, predictor.labels, trained)
+        if predictor.is_exclusive:
+            scores["top1"] = float(100 * targets[np.arange(len(rows)), ranks.argmax(axis=1)].mean())
+        if curve := bias_curve(targets, ranks, np.isin(predictor.labels, list(trained))):
+            scores["zero_shot"] = zero_shot_scores(curve)
+        return scores
+
+    def require_new_labels(self, model: Any, labels: Sequence[str]) -> None:
+        if not kind_of(model, self.name).class_name:
+            super().require_new_labels(model, labels)
+        if model.head == "text":
+            return
+        units, is_factored = set(model.scorer.unit_names()), model.head == "factored"
+        parts = {label: parts_of(label) if is_factored else [label] for label in labels}
+        if unknown := [label for label in labels if not units.issuperset(parts[label])]:
+            can = "pairs of the verbs and objects" if is_factored else "the labels"
+            raise InputError(
+                f"the {model.head} head can't score {some_of(unknown)}, but only {can} that its "
+                "table had. The text head can score any words"
+            )
 
     def served_thresholds(
         self, given: Mapping[str, float] | None, labels: Sequence[str]
@@ -135,3 +217,23 @@ class Recognition(Task):
 
 def _trained_labels(table: Table) -> set[str]:
     return {label for row in table.rows(TRAIN) for label in row.labels}
+
+
+def _exclusive(settings: Filled, table: Table, head: str | None) -> str:
+    has_weight = settings.pos_weight != POS_WEIGHT
+    if head == "text" and settings.exclusive == "off":
+        raise InputError(
+            "the text head ranks by a softmax over the labels, so exclusive can't be off"
+        )
+    one_each = not has_weight and all(len(row.labels) == 1 for row in table.records)
+    exclusive = settings.exclusive or ("on" if head == "text" or one_each else "off")
+    if exclusive == "on" and has_weight:
+        if head != "text" and settings.framing and settings.backbone_learning_rate:
+            return "off"  # `for_table` had filled it in, before the weight was given.
+        raise InputError("pos_weight is a setting of the sigmoids' loss; not of a softmax's")
+    return str(exclusive)
+
+
+def _text_embeddings(labels: Sequence[str], settings: Filled) -> NDArray[np.float32]:
+    descriptions = read_descriptions(settings.descriptions) if settings.descriptions else None
+    return embed_labels(settings.backbone, labels, settings.prompt, descriptions)

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras._typing import Filled, Shape
+from relvit_keras.backbones.siglip.family import has_text_tower
 from relvit_keras.data.images.decoding import ImageLike, digests, prepare_images
-from relvit_keras.data.stores.features import FeatureStore, store_features
+from relvit_keras.data.stores.features import FeatureStore, find_features, store_features
 from relvit_keras.data.stores.regions import RegionStore, coco_id, store_regions
 from relvit_keras.data.tables.records import Record, Table
 from relvit_keras.data.tables.screening import require_images
@@ -53,6 +54,10 @@ class Source(ABC):
     @abstractmethod
     def for_client(self, model: Any, images: Sequence[ImageLike]) -> dict[str, Any]:
         """These images, as arguments of `Client.predict`."""
+
+    def for_rows(self, model: Any, table: Table) -> "Source":
+        """The same, for a run's own `table`, with whatever training stored of its images."""
+        return self
 
     def for_split(self, folder: Path, split: str) -> "Source":
         """The same, for a benchmark's split that has files of its own in `folder`."""
@@ -98,6 +103,32 @@ class StoredFeatures(Pixels):
         store = store_features(model.backbone, table, self.image_size, framing=self.framing)
         _log.info(f"The backbone's features are in {store.path}")
         return store
+
+
+@dataclass(frozen=True)
+class StoredEmbeddings(Pixels):
+    """The same for a classifier, of which only the pooled features are stored, for every split."""
+
+    store: FeatureStore | None = None
+
+    def inputs(self, model: Any, images: Sequence[ImageLike]) -> _Arrays:
+        if self.store is None:
+            return super().inputs(model, images)
+        return {"features": np.stack([self.store[str(image)] for image in images])}
+
+    def training_features(self, model: Any, table: Table) -> FeatureStore:
+        from relvit_keras.models.classifier import Embedder
+
+        size, splits = self.image_size, table.splits
+        store = store_features(Embedder(model), table, size, splits, framing=self.framing)
+        _log.info(f"The backbone's features are in {store.path}")
+        return store
+
+    def for_rows(self, model: Any, table: Table) -> "StoredEmbeddings":
+        from relvit_keras.models.classifier import Embedder
+
+        found = find_features(Embedder(model), table, self.image_size, table.splits, self.framing)
+        return replace(self, store=found)
 
 
 class Regions(Source):
@@ -160,8 +191,15 @@ def source_of(settings: Filled) -> Source:
     if settings.regions:
         return Regions(settings.regions)
     takes_features = settings.model in models_for(ANSWERING, own=False)
-    is_stored = takes_features and settings.trainable_blocks == 0
-    kind = StoredFeatures if is_stored else Pixels
+    kind = Pixels
+    if settings.trainable_blocks == 0 and takes_features:
+        kind = StoredFeatures
+    elif (
+        settings.trainable_blocks == 0
+        and settings.head
+        and (settings.head == "text" or has_text_tower(settings.backbone))
+    ):
+        kind = StoredEmbeddings  # Other frozen classifiers see each image cropped anew.
     return kind(settings.image_size, str(settings.framing), takes_features)
 
 

@@ -10,7 +10,12 @@ from relvit_keras.tasks.lookup import task_of
 
 
 def systematic_split(
-    table: Table, share: float = 0.25, *, pairs: Collection[str] | None = None, seed: int = 0
+    table: Table,
+    share: float = 0.25,
+    *,
+    pairs: Collection[str] | None = None,
+    val_pairs: float = 0.0,
+    seed: int = 0,
 ) -> Table:
     """Take some `verb:object` pairs, or the longest questions, out of `train` and `val`.
 
@@ -22,11 +27,17 @@ def systematic_split(
         share: Of the pairs or questions to hold out. Questions go a whole length at a time: as
             many lengths as fit, and at least one.
         pairs: Hold out just these.
+        val_pairs: Hold out this further share of the pairs, for the `val` rows alone, to choose
+            settings and calibrate on. With no `val` rows, a fifth of the training images become
+            those.
         seed: Picks the pairs, and any test rows.
     """
     if not 0 < share < 1:
         raise InputError(f"share must be above 0 and under 1; got {share}")
-    return replace(table, records=task_of(table).hold_out_unseen(table, share, pairs, seed))
+    if not 0 <= val_pairs < 1:
+        raise InputError(f"val_pairs must be at least 0 and under 1; got {val_pairs}")
+    rows = task_of(table).hold_out_unseen(table, share, pairs, val_pairs, seed)
+    return replace(table, records=rows)
 
 
 def table_warnings(table: Table) -> list[str]:

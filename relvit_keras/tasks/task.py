@@ -13,7 +13,7 @@ from relvit_keras.choices import FRAMINGS
 from relvit_keras.data.batching.examples import Examples, Reader
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.tables.records import Record, Table
-from relvit_keras.errors import require_choice
+from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.tasks.predictor import Predictor
 
@@ -74,7 +74,7 @@ class Task(ABC):
 
     @abstractmethod
     def hold_out_unseen(
-        self, table: Table, share: float, pairs: Collection[str] | None, seed: int
+        self, table: Table, share: float, pairs: Collection[str] | None, val_pairs: float, seed: int
     ) -> tuple[Record, ...]:
         """The rows of `systematic_split`."""
 
@@ -123,8 +123,12 @@ class Task(ABC):
     def build_model(self, backbone: Any, table: Table, settings: Filled) -> Any:
         """One of this package's task models."""
 
+    def starts_trained(self, model: Any) -> bool:
+        """Whether this task model is worth keeping before any update."""
+        return False
+
     @abstractmethod
-    def loss(self, settings: Filled) -> Any:
+    def loss(self, settings: Filled, table: Table) -> Any:
         """On logits."""
 
     @abstractmethod
@@ -132,8 +136,8 @@ class Task(ABC):
         """Logs `metric`."""
 
     @abstractmethod
-    def config_for(self, old: Any, table: Table) -> dict[str, Any]:
-        """What changes in a model's configuration when it is carried over to another table."""
+    def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
+        """What changes in a model's arguments when it is carried over to another table."""
 
     @abstractmethod
     def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
@@ -180,6 +184,10 @@ class Task(ABC):
         """One split's scores."""
 
     # Serving.
+
+    def require_new_labels(self, model: Any, labels: Sequence[str]) -> None:
+        """Raise unless the model can be given outputs for exactly these labels."""
+        raise InputError("only this package's classifier can score labels of your choice")
 
     def require_thresholds(self, subject: object) -> None:
         """Raise unless a label's presence is decided by a threshold."""

@@ -1,22 +1,28 @@
-"""`--init-from`: a trained model, carried over to another table's labels."""
+"""A trained model, carried over to other labels: for `--init-from`, and for `--labels`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from relvit_keras._typing import Filled
 from relvit_keras.data.tables.records import Table
+from relvit_keras.models.classifier import constructor_arguments
 from relvit_keras.tasks.lookup import task_of
 
 
-def model_for(table: Table, old: Any) -> Any:
+def model_for(table: Table, old: Any, settings: Filled = None) -> Any:
     """`old`'s design and weights, with an output for each of the table's labels.
 
     Labels, verbs, objects and words that it knew keep their weights, and new ones start afresh.
-    The two models share one backbone.
+    The two models share one backbone. A text head reads its new labels as the `settings` say.
     """
-    task = task_of(table)
-    new = type(old)(**old.get_config() | {"backbone": old.backbone} | task.config_for(old, table))
+    task, arguments = task_of(table), constructor_arguments(old.get_config())
+    new = type(old)(
+        **arguments | {"backbone": old.backbone} | task.arguments_for(old, table, settings)
+    )
+    if not new.built:  # A backbone that takes any size leaves that until the first call.
+        new.build_from_config(old.get_build_config())
     old_names, new_names = task.named_units(old), task.named_units(new)
     for source, target in zip(old.weights, new.weights, strict=True):
         if id(target) in new_names:

@@ -44,6 +44,8 @@ def adopt(parts: Parts, given: Settings, table: Table) -> tuple[Parts, Settings]
         given = _adopt_backbone(parts.backbone, given, table)
     if parts.loss is not None:
         parts = _adopt_loss(parts, given, table, last)
+        description = Description(parts.model, table, given)
+        given = replace(given, **description.checked(description.of_loss(parts.loss)))
     if parts.optimizer is not None:
         parts = _adopt_optimizer(parts, given, table)
     return parts, given

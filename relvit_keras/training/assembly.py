@@ -21,6 +21,7 @@ from relvit_keras.settings import relvit_arguments
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.transfer import model_for
 from relvit_keras.training.adoption import DEFAULT_MARK
+from relvit_keras.training.description import usual_activation
 from relvit_keras.training.inheritance import source_run
 from relvit_keras.training.optimizers import fine_tuning_optimizer
 from relvit_keras.training.outputs import activation_for
@@ -41,9 +42,9 @@ def assemble(table: Table, settings: Filled, parts: Parts, steps: int, out: Path
             *rates, steps, accumulate=settings.accumulate, backbone=parts.backbone
         )
     )
-    loss = parts.loss or _marked(task.loss(settings))
+    loss = parts.loss or _marked(task.loss(settings, table))
     chooser = task.keras_metric(
-        table, activation_for(wrapping.unwrapped(model), loss, task.activation)
+        table, activation_for(wrapping.unwrapped(model), loss, usual_activation(settings))
     )
     model.compile(
         optimizer=optimizer,
@@ -101,4 +102,4 @@ def _carried_over(table: Table, settings: Filled, run: Contents) -> Any:
         old.backbone._source = old.backbone._source or settings.backbone
     known = len(set(old.labels) & set(table.labels))
     _log.info(f"The model knows {known:,} of the {len(table.labels):,} labels.")
-    return model_for(table, old)
+    return model_for(table, old, settings)

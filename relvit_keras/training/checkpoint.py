@@ -35,6 +35,7 @@ class Place:
         batches: How many of the next epoch's are done.
         logs: Their running means.
         seconds: What they took.
+        start: The validation logs before any update, of a model that starts trained.
         stopped_early: Whether Keras's `EarlyStopping` ended the run.
     """
 
@@ -42,6 +43,7 @@ class Place:
     batches: int = 0
     logs: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
+    start: dict[str, int | float] | None = None
     stopped_early: bool = False
 
 

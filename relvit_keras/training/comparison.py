@@ -53,6 +53,9 @@ def compare(
     """
     _require_comparable(table, variants, seeds)
     numbers = [next(iter(variants.values())).seed + step for step in range(seeds)]
+    # A comparison that an earlier release began goes on as it began, in every run.
+    first = RunFolder(Path(out, next(iter(variants)), f"seed-{numbers[0]}"))
+    variants = {name: first.as_begun(settings, table) for name, settings in variants.items()}
     scores: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for seed in numbers:

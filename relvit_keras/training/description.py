@@ -24,9 +24,9 @@ from relvit_keras.models.files import own_classes
 from relvit_keras.runs.manifest import ModelFacts
 from relvit_keras.settings import DECLARED, Settings, is_given
 from relvit_keras.tasks.answering import anchored
-from relvit_keras.tasks.lookup import task_of
+from relvit_keras.tasks.lookup import task_of, task_of_kind
 from relvit_keras.tasks.models import kind_of
-from relvit_keras.training.outputs import activation_for
+from relvit_keras.training.outputs import activation_for, expected_by
 
 RATES = ("learning_rate", "backbone_learning_rate")
 _Values = dict[str, Any]
@@ -98,7 +98,7 @@ class Description:
         """`settings` are those that `settings()` returned."""
         model, filled = self.task_model, self.given.for_table(self.table)
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        activation: Any = activation_for(model, self.model.loss, task_of(self.table).activation)
+        activation: Any = activation_for(model, self.model.loss, usual_activation(settings))
         covered = {declared.relvit for declared in DECLARED.values()}
         relvit = self._relvit_arguments() if settings.aux != "none" else {}
         return ModelFacts(
@@ -164,12 +164,13 @@ class Description:
         return values
 
     def of_loss(self, loss: Any) -> _Values:
-        is_used = kind_of(self.task_model, task_of(self.table).name).name in (
-            DECLARED["pos_weight"].models or ()
-        )
-        if isinstance(loss, InteractionLoss) and is_used:
-            return {"pos_weight": float(loss.pos_weight)}
-        return {}
+        if task_of(self.table).default_model not in (DECLARED["exclusive"].models or ()):
+            return {}
+        if isinstance(loss, InteractionLoss):
+            return {"pos_weight": float(loss.pos_weight), "exclusive": "off"}
+        if expected := expected_by(loss):
+            return {"exclusive": "on" if expected.activation == "softmax" else "off"}
+        return {"exclusive": self._claim("exclusive") or "off"}
 
     def of_optimizer(self, optimizer: keras.Optimizer) -> _Values:
         if tuning := fine_tuning_in(optimizer):
@@ -211,6 +212,11 @@ def backbone_name(backbone: keras.Layer, claimed: str | None) -> str:
     kind = type(backbone.extractor if isinstance(backbone, Backbone) else backbone).__name__
     size = f" with {backbone.count_params():,} parameters" if backbone.built else ""
     return f"{sources.OWN}{kind}{size}"
+
+
+def usual_activation(settings: Settings) -> str:
+    """For logits that trained under a loss of which nothing is known."""
+    return "softmax" if settings.exclusive == "on" else task_of_kind(settings.model).activation
 
 
 def constant_rate(optimizer: keras.Optimizer) -> float | None:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import keras
@@ -14,6 +16,7 @@ from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
+from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.batches import batches
 from relvit_keras.tasks.lookup import task_of
@@ -58,7 +61,7 @@ class Experiment:
         resume: bool = False,
     ) -> None:
         self._folder, self._table, self._resume = folder, table, resume
-        self._given = settings or Settings()
+        self._given = RunFolder(Path(folder)).as_begun(settings or Settings(), table)
         self.settings: Any = self._given.for_table(table)
         self.is_first = True
         self._entered: RunRecorder | None = None
@@ -81,7 +84,7 @@ class Experiment:
     @property
     def finished(self) -> bool:
         """Whether the folder holds a run with no epoch left, so that there is nothing to `fit`."""
-        return not self._recorder.epochs
+        return not self._recorder.epochs and RunFolder(Path(self._folder)).has_progress
 
     @property
     def steps_per_epoch(self) -> int:
@@ -133,10 +136,13 @@ class Experiment:
             views=settings.aux != "none",
             jitter=jitter,
             skip=settings.skip_augmentations,
-            epochs=recorder.epochs,
+            epochs=recorder.epochs or [0],  # Keras looks at a batch even if it trains on none.
             **shared,
         )
         val = batches(table, VAL, **shared) if VAL in table.splits else None
+        if task_of(table).starts_trained(task_model):
+            scores = partial(model.evaluate, val, verbose=0, return_dict=True)
+            recorder._start_scorer = dict if val is None else scores
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:

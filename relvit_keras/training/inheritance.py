@@ -37,6 +37,8 @@ def inherit(settings: Settings, out: Path, given: Collection[str]) -> Settings:
     ]:
         raise InputError(*conflicts)
     taken = [*always, *(name for name in names_with(init_from="by default") if name not in given)]
+    if old.exclusive == "off" and "exclusive" not in given:  # Its scores stay what they were.
+        taken.append("exclusive")
     return replace(settings, **{name: getattr(old, name) for name in taken})
 
 

@@ -114,7 +114,7 @@ def launch(
 
     with Experiment(out, table, given, resume) as experiment:
         if not experiment.finished:
-            steps = experiment.steps_per_epoch * experiment.settings.epochs
+            steps = experiment.steps_per_epoch * max(experiment.settings.epochs, 1)
             model = assemble(table, experiment.settings, parts, steps, out)
             fit(experiment, model, parts.callbacks, backbone=parts.backbone, encoder=parts.encoder)
     return experiment.is_first

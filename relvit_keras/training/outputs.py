@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import keras
 
 from relvit_keras import backend
+from relvit_keras.losses import SoftmaxLoss
 
 
 class Expected(NamedTuple):
-    """What one of Keras's cross-entropies takes."""
+    """What a cross-entropy takes."""
 
     activation: str
     from_logits: bool
@@ -16,8 +17,10 @@ class Expected(NamedTuple):
 
 
 def expected_by(loss: Any) -> Expected | None:
-    """None for any other loss."""
+    """For `SoftmaxLoss` and for Keras's own. None for any other loss."""
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    if isinstance(loss, SoftmaxLoss):
+        return Expected("softmax", from_logits=True, takes_class_ids=False)
     kinds = type(loss).__mro__ if isinstance(loss, keras.Loss) else [loss]
     keras_own = (k for k in kinds if getattr(k, "__module__", "").split(".")[0] == "keras")
     name = getattr(next(keras_own, None), "__name__", "").lower()

@@ -13,7 +13,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.limits import require_dictionary_fits
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.lookup import task_of
-from relvit_keras.tasks.sources import StoredFeatures, source_of
+from relvit_keras.tasks.sources import StoredEmbeddings, StoredFeatures, source_of
 from relvit_keras.tasks.tables import table_warnings
 
 
@@ -83,7 +83,11 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             require_room(table, settings, shape)
         except InputError as error:
             report["problems"] += error.problems
-        if isinstance(source_of(settings), StoredFeatures):
+        if isinstance(source := source_of(settings), StoredFeatures):
             images = len({row.image for row in table.records if row.split in (TRAIN, VAL)})
             report["stored_features"] = {"images": images, "bytes": images * tokens * channels * 4}
+        elif isinstance(source, StoredEmbeddings):
+            images = len({row.image for row in table.records})
+            vectors = 1 if settings.head == "text" else 2  # The class token, and the others' mean.
+            report["stored_features"] = {"images": images, "bytes": images * vectors * channels * 4}
     return report

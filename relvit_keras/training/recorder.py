@@ -62,8 +62,8 @@ class RunRecorder(FitWatcher):
     ) -> None:
         super().__init__()
         self._folder = RunFolder(Path(folder))
-        self._table, self._given = table, settings
-        self._settings = settings.for_table(table)
+        self._table, self._given = table, self._folder.as_begun(settings, table)
+        self._settings = self._given.for_table(table)
         self._score = f"val_{task_of(table).metric}"
         self._folder.require_free(table, resume)
         self._images_moved = self._folder.require_same(table, settings)
@@ -71,6 +71,7 @@ class RunRecorder(FitWatcher):
         self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
         self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
         self._early_stoppings: list[keras.callbacks.EarlyStopping] = []
+        self._start_scorer: Callable[[], Mapping[str, float]] | None = None
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
         self._found = self._stamp()
         self._place = Place([])
@@ -109,6 +110,8 @@ class RunRecorder(FitWatcher):
             self._take_folder(manifest)
         self._held.enter_context(self._stopper.listening())
         self._saved_at = time.monotonic()
+        if self._start_scorer and not self._folder.checkpoint.exists():
+            self._record_start(self._start_scorer())
 
     def on_train_end(self, logs: Any = None) -> None:
         self._held.close()
@@ -159,25 +162,38 @@ class RunRecorder(FitWatcher):
         state, seconds = self._finite_state(), round(self._seconds(), 1)
         history = [*self._place.history, {"epoch": epoch + 1, "seconds": seconds, **figures}]
         stopped = any(0 < one.stopped_epoch == epoch for one in self._early_stoppings)
-        self._place = Place(history, stopped_early=stopped)
+        self._place = Place(history, start=self._place.start, stopped_early=stopped)
 
         # The checkpoint goes last: a kill before it repeats some work, and loses nothing.
         is_best = self._best_epoch() == epoch
-        if self._writes:
-            if is_best:
-                with replacing(self._folder.model) as partial:
-                    unwrapped(self.model).save(partial)
-            write_json(self._folder.history, history)
-        if self._add_to_curves:
-            self._add_to_curves(history[-1])
+        self._write(history[-1], is_best)
 
-        shown = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
         mark = "  (best)" * (is_best and VAL in self._table.splits)
-        _log.info(f"{self._title}  {seconds:.0f} s  {shown}{mark}")
+        _log.info(f"{self._title}  {seconds:.0f} s  {_shown(figures)}{mark}")
         self._save(state)
         if self._out_of_patience():
             _log.info(f"No better {self._score} in {self._settings.patience} epochs.")
             self.model.stop_training = True
+
+    def _record_start(self, logs: Mapping[str, float]) -> None:
+        """As epoch 0, which stays the run's model unless a later one does better."""
+        figures = {f"val_{name}": float(value) for name, value in logs.items()}
+        self._place = Place([], start=(start := {"epoch": 0, "seconds": 0.0, **figures}))
+        self._write(start, is_best=True)
+        _log.info(f"Before training  {_shown(figures)}")
+        self._save(self._finite_state())
+
+    def _write(self, logs: Mapping[str, float], is_best: bool) -> None:
+        if self._writes:
+            if is_best:
+                with replacing(self._folder.model) as partial:
+                    unwrapped(self.model).save(partial)
+            write_json(self._folder.history, self._whole_history())
+        if self._add_to_curves:
+            self._add_to_curves(logs)
+
+    def _whole_history(self) -> list[dict[str, int | float]]:
+        return [*filter(None, [self._place.start]), *self._place.history]
 
     def _describe(self) -> Manifest:
         hints = dict(self._hints)
@@ -213,7 +229,7 @@ class RunRecorder(FitWatcher):
         elif self._images_moved:
             self._folder.write_rows(self._table, self._settings)
         if self._settings.tensorboard:
-            curves = writing_curves(self._folder.tensorboard, self._place.history)
+            curves = writing_curves(self._folder.tensorboard, self._whole_history())
             self._add_to_curves = self._held.enter_context(curves)
 
     def _save_if_due(self) -> None:
@@ -257,14 +273,19 @@ class RunRecorder(FitWatcher):
         return [path.stat().st_mtime_ns for path in paths if path.exists()]
 
     def _best_epoch(self) -> int:
+        """From 0, or -1 for the model before training."""
         if VAL not in self._table.splits:
             return len(self._place.history) - 1
-        ranks = [(logs[self._score], -logs["val_loss"]) for logs in self._place.history]
-        return ranks.index(max(ranks))
+        best = max(self._whole_history(), key=lambda logs: (logs[self._score], -logs["val_loss"]))
+        return int(best["epoch"]) - 1
 
     def _out_of_patience(self) -> bool:
         patience, history = self._settings.patience, self._place.history
         return bool(patience and history and len(history) - 1 - self._best_epoch() >= patience)
+
+
+def _shown(figures: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
 
 
 def _mean(before: Place, logs: Mapping[str, Any], batches: int) -> dict[str, float]:

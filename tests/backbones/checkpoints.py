@@ -3,11 +3,14 @@
 import json
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers as hf
 
 MEAN, STD = [0.3, 0.5, 0.6], [0.2, 0.3, 0.4]
 _VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
+_TEXT = {"vocab_size": 40, "max_position_embeddings": 24, "intermediate_size": 24}
+_TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 2, "bos_token_id": None, "eos_token_id": 1}
 _MAKERS = {
     "pvt": lambda: hf.PvtV2ForImageClassification(
         hf.PvtV2Config(hidden_sizes=[8, 16, 20, 32], depths=[1, 2, 1, 1], mlp_ratios=[4, 2, 2, 1])
@@ -20,6 +23,12 @@ _MAKERS = {
         hf.ViTConfig(image_size=48, intermediate_size=32, layer_norm_eps=0.01, **_VIT)
     ),
     "bare_vit": lambda: hf.ViTModel(hf.ViTConfig(image_size=32, intermediate_size=32, **_VIT)),
+    "siglip": lambda: hf.SiglipModel(
+        hf.SiglipConfig(
+            vision_config=_VIT | {"image_size": 32, "intermediate_size": 24},
+            text_config=_TEXT | {"hidden_size": 12, "projection_size": 16},
+        )
+    ),
     "swin": lambda: hf.SwinForImageClassification(
         hf.SwinConfig(image_size=32, embed_dim=8, depths=[2, 2], num_heads=[1, 2], window_size=4)
     ),
@@ -36,7 +45,34 @@ def save_checkpoint(kind, folder):
     model.save_pretrained(folder)
     processor = {"image_mean": MEAN, "image_std": STD, "size": 32}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    if kind == "siglip":
+        _save_word_pieces(folder)
     return model.base_model
+
+
+def _save_word_pieces(folder):
+    """As the first SigLIP has them."""
+    sentences = ["a photo of the quick brown fox", "jumps over lazy dogs beside boxes"] * 9
+    with (folder / "spiece.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=file,
+            vocab_size=33,
+            minloglevel=2,
+            **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+        )
+
+
+def siglip_embeddings(model, images, ids, mean=MEAN, std=STD):
+    """Its patch tokens, its images' and texts' embeddings, and its logits without their bias."""
+    pixels = torch.tensor((images / 255 - mean) / std, dtype=torch.float32).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        found = model(torch.as_tensor(ids).long(), pixels, interpolate_pos_encoding=True)
+        seen, read = found.vision_model_output, found.text_model_output
+        logits = found.logits_per_image - model.logit_bias
+    return [
+        x.numpy() for x in (seen.last_hidden_state, seen.pooler_output, read.pooler_output, logits)
+    ]
 
 
 def transformers_tokens(model, images, mean=MEAN, std=STD):

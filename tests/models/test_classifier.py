@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 import relvit_keras as rk
 from relvit_keras.models import InteractionClassifier
@@ -28,6 +28,19 @@ def test_factored_scores_are_products_of_verb_and_object():
     # Where the product rounds to 0 or 1, its logit must still be right.
     dense.bias.assign([-200.0, 200.0, 0.0, 0.0, -200.0, 300.0])
     np.testing.assert_allclose(to_numpy(model(IMAGES))[0, :3], [-400, -200, 200], atol=1e-3)
+
+
+def test_exclusive_pairs_share_a_softmax_over_verbs_and_one_over_objects(tmp_path):
+    pairs = [f"{verb}:{thing}" for verb in ("hold", "ride") for thing in ("car", "dog", "horse")]
+    model = InteractionClassifier(small_backbone(), pairs, exclusive=True)
+    model.build(IMAGES.shape)
+    dense, verbs, objects = model.scorer.dense, [-1.0, 2.0], [-3.0, 1.5, 0.0]
+    dense.kernel.assign(np.zeros(dense.kernel.shape))
+    dense.bias.assign(verbs + objects)
+    model.save(tmp_path / "model.keras")
+    logits = to_numpy(rk.load_model(tmp_path / "model.keras")(IMAGES))[0]
+    expected = np.outer(softmax(verbs), softmax(objects)).ravel()
+    np.testing.assert_allclose(softmax(logits), expected, atol=1e-6)
 
 
 def test_head_follows_the_labels():

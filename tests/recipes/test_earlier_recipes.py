@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import relvit_keras as rk
-from tests.helpers import PHOTO_FLAGS, ROOT, assert_same_checkpoint
+from tests.helpers import PHOTO_FLAGS, ROOT, assert_same_checkpoint, train
 
 RELEASE = "e3adb3c"
 SMOKE = "--smoke", "--random-weights"
@@ -58,9 +58,11 @@ def test_a_benchmarks_recipe_ends_as_todays_does(script, data, flags, earlier, r
 
 
 @slow
-def test_the_recipe_for_photos(earlier, scenes, photo_run):
+def test_the_recipe_for_photos(earlier, scenes):
     earlier("photos.py", scenes, "--out", "run", *PHOTO_FLAGS)
-    assert_same_checkpoint(Path("run"), photo_run)
+    assert_same_checkpoint(
+        Path("run"), train(scenes, Path("now"), *PHOTO_FLAGS, "--exclusive", "off")
+    )
 
 
 @slow
@@ -74,8 +76,7 @@ def test_the_recipe_for_easy_vqa(earlier, capsys):
 def test_a_study(name, earlier, test_data, monkeypatch, capsys):
     def briefly(table, variants, *rest, compare=rk.training.compare):
         few = [row for split in table.splits for row in table.rows(split)[:: len(table) // 400]]
-        ends = list(variants)[:: len(variants) - 1]
-        short = {key: replace(variants[key], epochs=1) for key in ends}
+        short = {key: replace(settings, epochs=1) for key, settings in variants.items()}
         return compare(replace(table, records=tuple(few)), short, *rest)
 
     monkeypatch.setattr(rk.training, "compare", briefly)

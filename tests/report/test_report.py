@@ -1,7 +1,9 @@
 import base64
 import itertools
 import json
+import re
 import shutil
+from collections import Counter
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,6 +15,7 @@ from scipy.spatial.distance import pdist
 import relvit_keras as rk
 from relvit_keras.report.mistakes import worst_mistakes
 from relvit_keras.report.sample import sample_of
+from relvit_keras.report.tables import confusions
 from relvit_keras.runs.run import contents_of
 from tests.helpers import to_numpy, train
 
@@ -58,6 +61,7 @@ def test_the_page_stands_alone_and_labels_stay_text(relvit, odd_run, open_page):
         "Scores",
         "Training",
         "By class",
+        "Confusions",
         "Worst mistakes",
         "The dictionary",
         "Features by concept",
@@ -66,6 +70,10 @@ def test_the_page_stands_alone_and_labels_stay_text(relvit, odd_run, open_page):
     ]
     test = json.loads((odd_run / "metrics.json").read_text())["test"]
     assert f"test\t{test['map']:.2f}\t{test['chance']:.2f}" in page.inner_text("body")
+    assert f"On test, the mAP is {test['map']:.1f}." in page.inner_text(".verdict")
+    page.get_by_text("By verb").click()
+    above = np.mean([score for label, score in test["per_class"].items() if "above:" in label])
+    assert re.search(rf"\nabove\t.*\t{above:.2f} \(3\)", page.inner_text("body"))
     page.get_by_text("All 12 as a table").click()
     assert f"on:{HOSTILE}" in page.inner_text("body")
     assert not page.locator("script").count()
@@ -122,6 +130,14 @@ def test_mistakes_and_cosines_follow_from_the_models_outputs(odd_run):
     for row, result in zip(rows, run.predict([row.image for row in rows], top=12), strict=True):
         scores = {guess["label"]: guess["score"] for guess in result["predictions"]}
         gaps[row.image] = max(scores.values()) - scores[row.labels[0]]
+    pairs = Counter(
+        (r.labels[0], x["predictions"][0]["label"])
+        for r, x in zip(rows, run.predict([r.image for r in rows]), strict=True)
+    )
+    listed = confusions(run)
+    assert listed and all(
+        a != b and (count, total) == (pairs[a, b], 2) for a, b, count, total in listed
+    )
     found = [gaps[mistake.row.image] for mistake in worst_mistakes(run, 5)]
     assert found == pytest.approx(sorted(gaps.values(), reverse=True)[:5], abs=1e-6)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,13 +59,39 @@ def store_features(
     if backbone.trainable_weights:
         raise InputError("only a frozen backbone's features can be stored: use trainable_blocks=0")
     splits = splits or [split for split in table.splits if split in (TRAIN, VAL)] or [TRAIN]
+    folder, images, rows = _locate(backbone, table, image_size, splits, framing)
+    with FileLock(folder / "lock"):
+        _fill(folder, backbone, images, image_size, framing)
+    return FeatureStore(folder / "features.npy", rows)
+
+
+def find_features(
+    backbone: "keras.Model", table: Table, image_size: int, splits: Sequence[str], framing: str
+) -> FeatureStore | None:
+    """What `store_features` would return, if that would take no work."""
+    with suppress(OSError):  # Such as an image that is gone, though nothing now needs it.
+        folder, images, rows = _locate(backbone, table, image_size, splits, framing)
+        if _rows_done(folder) == len(images):
+            return FeatureStore(folder / "features.npy", rows)
+    return None
+
+
+def _locate(
+    backbone: "keras.Model", table: Table, image_size: int, splits: Sequence[str], framing: str
+) -> tuple[Path, list[str], dict[str, int]]:
+    """The store's folder, the image for each of its rows, and each image's row."""
     contents = digests(row.image for split in splits for row in table.rows(split))
     distinct = dict(sorted((content, path) for path, content in contents.items()))
     folder = cache_folder(f"features/{_key(backbone, image_size, framing, list(distinct))}")
-    with FileLock(folder / "lock"):
-        _fill(folder, backbone, list(distinct.values()), image_size, framing)
     rows = {content: row for row, content in enumerate(distinct)}
-    return FeatureStore(folder / "features.npy", {path: rows[contents[path]] for path in contents})
+    return folder, list(distinct.values()), {path: rows[contents[path]] for path in contents}
+
+
+def _rows_done(folder: Path) -> int:
+    count = folder / "rows_done"
+    return (
+        int(count.read_text() or 0) if count.exists() and (folder / "features.npy").exists() else 0
+    )
 
 
 def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[str]) -> str:
@@ -88,8 +115,7 @@ def _fill(
 
     predict = backend.devices.local_predictor(backbone)
     path, count = folder / "features.npy", folder / "rows_done"
-    done = int(count.read_text() or 0) if count.exists() and path.exists() else 0
-    for start in progress(range(done, len(images), _BATCH_SIZE), "Storing features"):
+    for start in progress(range(_rows_done(folder), len(images), _BATCH_SIZE), "Storing features"):
         pixels = prepare_images(images[start : start + _BATCH_SIZE], image_size, framing)
         features = np.asarray(predict(pixels), np.float32)
         if not start:

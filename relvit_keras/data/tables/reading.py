@@ -5,8 +5,9 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ _JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 # A row's line number, and its cells by column or else what is wrong with it.
 _Rows = Iterator[tuple[int, Mapping[str, Any] | str]]
+# From the columns' names to what is wrong with them.
+_HeaderCheck = Callable[[list[str]], str | None]
 
 
 def load_table(path: str | os.PathLike[str], *, val_share: float = 0.1, seed: int = 0) -> Table:
@@ -50,10 +53,9 @@ def read_table(
     if source.is_dir():
         return Table(source, read_class_folders(source, default_split))
 
-    read_rows = _json_rows if source.suffix.lower() in _JSON_LINES else _delimited_rows
     records: list[Record] = []
     problems = []
-    for line, cells in read_rows(source, read_text(source), need_labels):
+    for line, cells in read_rows(source, "image", partial(header_fault, need_labels=need_labels)):
         try:
             if isinstance(cells, str):
                 raise InputError(cells)
@@ -70,6 +72,14 @@ def read_table(
     if not records:
         raise InputError(f"{source}: the table has no rows")
     return Table(source, _one_spelling_of_splits(records))
+
+
+def read_rows(source: Path, key: str, fault_of: _HeaderCheck) -> _Rows:
+    """Of any CSV, TSV or JSON Lines file that has a column named `key`."""
+    text = read_text(source)
+    if source.suffix.lower() in _JSON_LINES:
+        return _json_rows(text, fault_of)
+    return _delimited_rows(source, text, key, fault_of)
 
 
 def write_table(table: Table, path: Path) -> None:
@@ -110,10 +120,10 @@ def _one_spelling_of_splits(records: list[Record]) -> tuple[Record, ...]:
     )
 
 
-def _delimited_rows(source: Path, text: str, need_labels: bool) -> _Rows:
+def _delimited_rows(source: Path, text: str, key: str, fault_of: _HeaderCheck) -> _Rows:
     first_line = text.lstrip(" \t\n,;").partition("\n")[0].lower().replace('"', "")
-    # The one that sets the `image` column apart. Others may stand in a column's name.
-    delimiter = max(",;\t", key=lambda mark: "image" in map(str.strip, first_line.split(mark)))
+    # The one that sets that column apart. Others may stand in a column's name.
+    delimiter = max(",;\t", key=lambda mark: key in map(str.strip, first_line.split(mark)))
     lines = _without_spaces_around_quotes(text, delimiter)
     reader = csv.reader(io.StringIO(lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -125,7 +135,7 @@ def _delimited_rows(source: Path, text: str, need_labels: bool) -> _Rows:
                 continue
             if not header:
                 header = [cell.strip().lower() for cell in cells]
-                if fault := header_fault(header, need_labels):
+                if fault := fault_of(header):
                     raise InputError(f"{locate(source, line)}: {fault}")
             elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                 yield line, (
@@ -145,7 +155,7 @@ def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
     return re.sub(quoted_cell, r"\1\2", text, flags=re.MULTILINE)
 
 
-def _json_rows(source: Path, text: str, need_labels: bool) -> _Rows:
+def _json_rows(text: str, fault_of: _HeaderCheck) -> _Rows:
     for line, row_text in enumerate(text.split("\n"), start=1):
         if not row_text.strip():
             continue
@@ -162,4 +172,4 @@ def _json_rows(source: Path, text: str, need_labels: bool) -> _Rows:
             yield line, "not a JSON object; JSON Lines has one on each line"
             continue
         names = [name.strip().lower() for name in row]
-        yield line, header_fault(names, need_labels) or dict(zip(names, row.values(), strict=True))
+        yield line, fault_of(names) or dict(zip(names, row.values(), strict=True))

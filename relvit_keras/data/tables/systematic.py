@@ -15,27 +15,48 @@ from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.words import split_words
 
 SEEN, UNSEEN = "seen", "unseen"
-_TEST_SHARE = 0.2
+_HELD_OUT_SHARE = 0.2
 
 
 def with_test_rows(table: Table, seed: int, by_class: bool) -> Sequence[Record]:
-    """Its own, or else some of its training images. Copies of one file move together."""
-    records = table.records
-    if TEST in table.splits:
+    """Its own, or else some of its training images."""
+    return _with_rows_in(TEST, table.records, seed, by_class)
+
+
+def _with_rows_in(
+    split: str, records: Sequence[Record], seed: int, by_class: bool
+) -> Sequence[Record]:
+    """Copies of one file move together."""
+    if any(row.split == split for row in records):
         return records
     content = {path: digest(path) for path in {r.image for r in records} if os.path.isfile(path)}
     joined = [replace(row, image=content.get(row.image, row.image)) for row in records]
-    moved = hold_out(joined, _TEST_SHARE, seed, TEST, by_class)
+    moved = hold_out(joined, _HELD_OUT_SHARE, seed, split, by_class)
     return [replace(row, split=new.split) for row, new in zip(records, moved, strict=True)]
 
 
 def without_pairs(
     table: Table, rows: Sequence[Record], share: float, pairs: Collection[str] | None, seed: int
 ) -> tuple[Record, ...]:
+    held = _leaving_pairs(table, rows, TEST, share, pairs, seed)
+    return tuple(
+        row for row in rows if row.split not in (TRAIN, VAL) or held.isdisjoint(row.labels)
+    )
+
+
+def _leaving_pairs(
+    table: Table,
+    rows: Sequence[Record],
+    split: str,
+    share: float,
+    pairs: Collection[str] | None,
+    seed: int,
+) -> set[str]:
+    """All that training will lack, once some pairs of `split` are held out."""
     if choose_head(table.labels, None) != "factored":
         raise InputError(f"{table.source}: pairs need every label to be verb:object")
     training = {row.labels for row in rows if row.split == TRAIN}
-    tested = {label for row in rows if row.split == TEST for label in row.labels}
+    tested = {label for row in rows if row.split == split for label in row.labels}
 
     def kept(held: set[str]) -> set[str]:
         """A row that leaves takes its other labels along."""
@@ -55,10 +76,17 @@ def without_pairs(
         raise InputError(f"{table.source}: no pair can leave and keep its verb and its object")
     if gone := lost(held):
         raise InputError(f"{table.source}: training would lose {some_of(gone)} altogether")
-    held = set(table.labels) - kept(held)
-    return tuple(
-        row for row in rows if row.split not in (TRAIN, VAL) or held.isdisjoint(row.labels)
-    )
+    return set(table.labels) - kept(held)
+
+
+def with_validation_pairs(
+    table: Table, rows: Sequence[Record], share: float, seed: int
+) -> tuple[Record, ...]:
+    """Further pairs leave training, and the test too, whose unseen pairs must be its own."""
+    rows = _with_rows_in(VAL, rows, seed, by_class=True)
+    before = {label for row in rows if row.split == TRAIN for label in row.labels}
+    held = _leaving_pairs(table, rows, VAL, share, None, seed) & before
+    return tuple(row for row in rows if row.split == VAL or held.isdisjoint(row.labels))
 
 
 def _parts(labels: Collection[str]) -> set[str]:

@@ -20,7 +20,8 @@ def outputs(model: keras.Model, plan: Plan, batch: Mapping[str, Tensor]) -> Tens
     if tuple(getattr(result, "shape", ()))[1:] != (len(plan.labels),):
         found = keras.tree.map_structure(lambda tensor: (None, *tensor.shape[1:]), result)
         raise InputError(f"there are {len(plan.labels)} labels, but {model.name} returns {found}")
-    return ops.cast(result, "float32")
+    result = ops.cast(result, "float32")
+    return result + ops.array(plan.offsets, "float32") if plan.offsets else result
 
 
 def as_scores(result: Tensor, plan: Plan) -> Tensor:

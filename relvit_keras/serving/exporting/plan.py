@@ -22,7 +22,10 @@ _MADE_IN_THE_GRAPH = {"image", "image_bytes", "question", "words", "layout", "vi
 
 @dataclass(frozen=True)
 class Plan:
-    """`export` explains the fields. `image_size` is None for a model that takes features."""
+    """`export` explains the fields. `image_size` is None for a model that takes features.
+
+    `offsets` are added to the model's outputs.
+    """
 
     labels: list[str]
     activation: str
@@ -33,6 +36,7 @@ class Plan:
     encoder: QuestionEncoder | None
     example: Tensors
     backbone_path: list[int] | None
+    offsets: list[float] | None = None
     scores: Mapping[str, Any] | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
 
@@ -68,7 +72,7 @@ class Plan:
             "top": self.top,
             "classes": self.labels,
             "thresholds": self.thresholds,
-        }
+        } | ({"offsets": self.offsets} if self.offsets else {})
 
 
 def make_plan(
