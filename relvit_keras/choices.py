@@ -60,6 +60,10 @@ def parts_of(label: str) -> tuple[str, ...]:
     return (f"{verb}:", f":{thing}") if is_pair(label) else (label,)
 
 
+class Inferred(str):
+    """A value that came from a table and not from the user, so another table decides afresh."""
+
+
 def choose_head(labels: Sequence[str], head: str | None) -> str:
     """`head` if it suits the labels; by default factored if all are `verb:object`, else flat."""
     not_pairs = [label for label in labels if not is_pair(label)]

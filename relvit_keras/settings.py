@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
+from os.path import abspath, expanduser
 from typing import Any, Self
 
 from relvit_keras import choices, limits
@@ -68,11 +69,11 @@ class Settings:
     )
     prompt: str = setting(
         choices.PROMPT, "the sentence that the text head reads for a label, with {} for its words",
-        check=require_prompt, metavar="TEXT", models=_OUR_CLASSIFIERS, init_from="by default",
+        check=require_prompt, metavar="TEXT", models=_OUR_CLASSIFIERS, init_from="always",
     )
     descriptions: str | None = setting(
         None, "a table of label,description, whose sentences take the prompt's place",
-        metavar="FILE", models=_OUR_CLASSIFIERS,
+        metavar="FILE", models=_OUR_CLASSIFIERS, init_from="always",
     )
     exclusive: str | None = setting(
         None, "train and score with a softmax over the labels, and not a sigmoid for each",
@@ -215,6 +216,8 @@ class Settings:
         object.__setattr__(self, "skip_augmentations", tuple(self.skip_augmentations))
         if self.exclusive == "auto":
             object.__setattr__(self, "exclusive", None)
+        if self.descriptions:  # `predict --labels` reads it again, from any folder.
+            object.__setattr__(self, "descriptions", abspath(expanduser(self.descriptions)))
         choices.require_known_augmentations(self.skip_augmentations)
         for name, declared in DECLARED.items():
             declared.require_valid(name, getattr(self, name))
@@ -289,11 +292,15 @@ def relvit_arguments(settings: Settings) -> dict[str, Any]:
 def is_given(settings: Settings, name: str, table: Table) -> bool:
     """A value equal to its default is not, and nor is one that `for_table` filled in."""
     value, default = getattr(settings, name), getattr(Settings, name)
+    if isinstance(value, choices.Inferred):
+        return False
     if value == default or default is not None:
         return bool(value != default)
     try:
         unset: dict[str, Any] = {name: None}
-        is_filled = settings.framing and settings == settings.for_table(table)
+        is_filled = settings.framing and settings == replace(
+            settings.for_table(table), exclusive=settings.exclusive
+        )
         return not is_filled or getattr(replace(settings, **unset).for_table(table), name) != value
     except InputError:  # The other settings rest on this one.
         return True

@@ -93,9 +93,7 @@ def start(logs: Mapping[str, float]) -> str:
     """Of a run's first entry in its history, if that is from before any training."""
     if logs["epoch"] or "val_map" not in logs:
         return ""
-    return (
-        f"From the labels' words alone, before training, the mAP on val was {logs['val_map']:.1f}."
-    )
+    return f"Before any epoch, the mAP on val was {logs['val_map']:.1f}."
 
 
 def benchmark_scores(title: str, result: Mapping[str, Any], most: int | None = None) -> str:

@@ -5,7 +5,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from relvit_keras.jsonfile import read_json
 from relvit_keras.report.drawing import panels, plain
 from relvit_keras.report.sample import NotApplicable, sample_of
 from relvit_keras.runs.run import Run, contents_of
@@ -15,8 +14,8 @@ _VERDICT_COLOURS = {"better": "tab:green", "worse": "tab:red"}
 
 
 def final_scores(run: Run) -> dict[str, dict[str, Any]]:
-    stored = contents_of(run).folder.metrics
-    return read_json(stored) if stored.exists() else sample_of(run).scores
+    stored = contents_of(run).stored_scores()
+    return sample_of(run).scores if stored is None else stored
 
 
 def plot_scores(run: Run) -> Figure:

@@ -94,4 +94,4 @@ def _verdict(tables: Mapping[str, Any], metric: str) -> Iterator[str]:
                 "so their own scores are rough."
             )
     if split == "val":
-        yield "These rows chose the epoch, so new ones will score lower."
+        yield "If these rows chose the epoch or the settings, new ones will score lower."

@@ -13,6 +13,7 @@ from relvit_keras.data.images.decoding import digest
 from relvit_keras.data.tables.reading import read_table
 from relvit_keras.data.tables.records import Record, Table
 from relvit_keras.errors import InputError, some_of
+from relvit_keras.jsonfile import read_json
 from relvit_keras.language.parser import parser_folder
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.manifest import ModelFacts
@@ -108,7 +109,8 @@ class Contents:
             self.task.require_new_labels(self.model, names)
             other = Contents(self.folder, self._custom_objects)
             table = Table(self.folder.path, (Record("", (), (), ""),), outputs=tuple(names))
-            other.labels, other.model = names, model_for(table, self.model, self.settings)
+            settings = replace(self.settings, init_from=None)
+            other.labels, other.model = names, model_for(table, self.model, settings)
             self._relabelled = {tuple(names): other}
         return self._relabelled[tuple(names)]
 
@@ -121,10 +123,17 @@ class Contents:
     def thresholds(self) -> dict[str, float] | None:
         """Those that `calibrate` stored, and the default for a new label."""
         trained = self.manifest.labels
-        if self.labels != trained and self.facts.activation == "softmax":
+        if set(self.labels) != set(trained) and self.facts.activation == "softmax":
             return None  # Among other labels, every score is another.
         stored = read_thresholds(self.folder, trained)
         return stored and {label: stored.get(label, DEFAULT_THRESHOLD) for label in self.labels}
+
+    def stored_scores(self) -> Any:
+        """Those from the end of training; None if a bias or other labels have outdated them."""
+        is_same = (
+            self.labels == self.manifest.labels and read_offsets(self.folder, self.labels) is None
+        )
+        return read_json(self.folder.metrics) if is_same and self.folder.metrics.exists() else None
 
     def origin(self) -> dict[str, Any]:
         """What an export's card says of where it came from."""

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from relvit_keras.jsonfile import read_json
 from relvit_keras.runs.contents import Contents
 from relvit_keras.serving.exporting.plan import make_plan
 from relvit_keras.serving.exporting.publishing import publish
@@ -12,8 +11,7 @@ _ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "rows")
 
 
 def export(contents: Contents, folder: Path, top: int) -> Path:
-    model, predictor, stored = contents.model, contents.predictor, contents.folder.metrics
-    has_scores = stored.exists() and contents.labels == contents.manifest.labels
+    model, predictor = contents.model, contents.predictor
     plan = make_plan(
         model,
         labels=contents.labels,
@@ -26,7 +24,7 @@ def export(contents: Contents, folder: Path, top: int) -> Path:
     )
     scores = {
         split: {name: found[name] for name in _ON_THE_CARD if name in found}
-        for split, found in (read_json(stored) if has_scores else {}).items()
+        for split, found in (contents.stored_scores() or {}).items()
     }
     offsets = None if predictor.offsets is None else predictor.offsets.tolist()
     return publish(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from relvit_keras._typing import Filled
 from relvit_keras.backbones.siglip.family import has_text_tower
 from relvit_keras.backbones.siglip.labels import embed_labels
-from relvit_keras.choices import DEFAULT_THRESHOLD, POS_WEIGHT, PROMPT, choose_head, parts_of
+from relvit_keras.choices import (
+    DEFAULT_THRESHOLD,
+    POS_WEIGHT,
+    PROMPT,
+    Inferred,
+    choose_head,
+    parts_of,
+)
 from relvit_keras.data.batching.examples import Example, Examples, Reader
 from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
@@ -154,7 +161,9 @@ class Recognition(Task):
 
     def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
         if old.head != "text":
-            return {"labels": table.labels}
+            # The loss of a new run decides how a verb and an object are joined.
+            joining = {"exclusive": settings.exclusive == "on"} if settings.init_from else {}
+            return {"labels": table.labels, **joining}
         known = dict(zip(old.labels, old.scorer.text.numpy(), strict=True))
         if new := [label for label in table.labels if label not in known]:
             known |= zip(new, _text_embeddings(new, settings), strict=True)
@@ -220,18 +229,17 @@ def _trained_labels(table: Table) -> set[str]:
 
 
 def _exclusive(settings: Filled, table: Table, head: str | None) -> str:
-    has_weight = settings.pos_weight != POS_WEIGHT
-    if head == "text" and settings.exclusive == "off":
+    has_weight, exclusive = settings.pos_weight != POS_WEIGHT, settings.exclusive
+    if exclusive is None or isinstance(exclusive, Inferred):
+        one_each = not has_weight and all(len(row.labels) == 1 for row in table.records)
+        exclusive = Inferred("on" if head == "text" or one_each else "off")
+    if head == "text" and exclusive == "off":
         raise InputError(
             "the text head ranks by a softmax over the labels, so exclusive can't be off"
         )
-    one_each = not has_weight and all(len(row.labels) == 1 for row in table.records)
-    exclusive = settings.exclusive or ("on" if head == "text" or one_each else "off")
     if exclusive == "on" and has_weight:
-        if head != "text" and settings.framing and settings.backbone_learning_rate:
-            return "off"  # `for_table` had filled it in, before the weight was given.
         raise InputError("pos_weight is a setting of the sigmoids' loss; not of a softmax's")
-    return str(exclusive)
+    return cast(str, exclusive)
 
 
 def _text_embeddings(labels: Sequence[str], settings: Filled) -> NDArray[np.float32]:

@@ -11,7 +11,7 @@ from relvit_keras.models.classifier import constructor_arguments
 from relvit_keras.tasks.lookup import task_of
 
 
-def model_for(table: Table, old: Any, settings: Filled = None) -> Any:
+def model_for(table: Table, old: Any, settings: Filled) -> Any:
     """`old`'s design and weights, with an output for each of the table's labels.
 
     Labels, verbs, objects and words that it knew keep their weights, and new ones start afresh.

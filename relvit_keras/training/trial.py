@@ -41,7 +41,8 @@ def try_out(description: Description, size: int) -> Trial:
     ):
         raise InputError(f"{model.name} takes {shape[1:]}, and images here are square and RGB")
     batch = _made_up_batch(description, size)
-    outputs = _call(model, batch)
+    inputs = wrapping.pick(batch, wrapping.keys_for(model, batch))
+    outputs = _call(model, inputs)
     if (found := keras.tree.map_structure(np.shape, outputs)) != (2, len(table.labels)):
         raise InputError(
             f"{table.source} has {len(table.labels):,} labels, so for two images {model.name} must "
@@ -50,7 +51,7 @@ def try_out(description: Description, size: int) -> Trial:
 
     copy = _reopened(model)
     seen = _watch(wrapping.layer_at(copy, description.backbone_path or []))
-    if np.abs(_call(copy, batch) - outputs).max() > 1e-2 * np.abs(outputs).max():
+    if np.abs(_call(copy, inputs) - outputs).max() > 1e-2 * np.abs(outputs).max():
         raise InputError(
             f"{model.name} gives other outputs once it is saved and opened again. Check that each "
             "of your classes has all its arguments in get_config"
@@ -72,9 +73,8 @@ def _made_up_batch(description: Description, size: int) -> _Batch:
     return batch
 
 
-def _call(model: keras.Model, batch: _Batch) -> Any:
-    tensors = keras.tree.map_structure(ops.convert_to_tensor, batch)
-    outputs = model(wrapping.pick(tensors, wrapping.keys_for(model, tensors)), training=False)
+def _call(model: keras.Model, inputs: Any) -> Any:
+    outputs = model(keras.tree.map_structure(ops.convert_to_tensor, inputs), training=False)
     return keras.tree.map_structure(_as_floats, outputs)
 
 

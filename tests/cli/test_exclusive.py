@@ -1,9 +1,13 @@
 """One label an image."""
 
+from dataclasses import replace
+
 import pytest
 
 import relvit_keras as rk
+from relvit_keras.settings import is_given
 from relvit_keras.training import Settings
+from tests.helpers import train
 
 
 def test_it_is_on_where_every_row_has_one_label(scenes):
@@ -28,3 +32,21 @@ def test_scores_sum_to_one_and_the_best_label_is_counted(relvit, photo_run, scen
         100 * sum(right) / 12
     )
     assert "top-1" in relvit("evaluate", photo_run)
+
+
+def test_what_one_table_filled_in_is_decided_again(scenes):
+    table = rk.data.load_table(scenes)
+    (path := scenes.with_name("two.csv")).write_text(
+        scenes.read_text().replace("on:box,test", "on:box|on:ball,test")
+    )
+    filled = Settings().for_table(table)
+    assert filled.for_table(rk.data.load_table(path)).exclusive == "off"
+    weighted = replace(filled, pos_weight=3)
+    assert weighted.for_table(table).exclusive == "off"
+    assert not any(is_given(weighted, name, table) for name in ("exclusive", "aux", "head"))
+
+
+def test_a_head_that_is_carried_over_follows_the_new_loss(photo_run, scenes, tmp_path):
+    flags = "--init-from", photo_run, "--exclusive", "off", "--aux", "none", "--epochs", 1
+    assert rk.load_run(photo_run).model.exclusive
+    assert not rk.load_run(train(scenes, tmp_path, *flags)).model.exclusive

@@ -69,7 +69,7 @@ def test_with_no_epochs_a_run_scores_by_the_words_alone(
     text = "--prompt", "a {object} {verb}", "--descriptions", words
     command = "train", scenes, "--out", tmp_path / "run", *flags, "--epochs", 0, *text
     printed = relvit(*command)
-    assert "describes 'no:such'" in printed and "From the labels' words alone" in printed
+    assert "describes 'no:such'" in printed and "Before any epoch, the mAP" in printed
     assert [logs["epoch"] for logs in read(tmp_path / "run/history.json")] == [0]
     assert "Before training" not in relvit(*command, "--resume")
     assert "warning" not in relvit("report", tmp_path / "run")

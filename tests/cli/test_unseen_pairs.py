@@ -7,6 +7,7 @@ import pytest
 from scipy.special import softmax
 
 import relvit_keras as rk
+from relvit_keras.report.scores import final_scores
 from tests.cli.test_text_head import scores_of
 from tests.helpers import SHORT_FLAGS, train
 from tests.training.test_own_runs import served_scores
@@ -38,6 +39,7 @@ def test_validation_pairs_are_apart_from_the_tests_and_calibrate_a_bias(relvit, 
     bias = run.calibrate(unseen_bias=True)["unseen_bias"]["bias"]
     after = run.evaluate()["val"]["zero_shot"]
     assert after["harmonic_mean"] == pytest.approx(before["best_harmonic_mean"])
+    assert final_scores(run)["val"]["zero_shot"] == pytest.approx(after)
     assert bias and after["auc"] == pytest.approx(before["auc"])
 
     expected = softmax(

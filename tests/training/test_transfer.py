@@ -44,9 +44,9 @@ def test_labels_that_remain_keep_their_scores(relvit, scenes, untouched, tmp_pat
     old, new = scores(source, image), scores(tmp_path / "run", image)
     kept = old.keys() & new.keys()
     assert len(kept) == 8 and "on:apple" in new
-    assert {label: new[label] for label in kept} == pytest.approx(
-        {k: old[k] for k in kept}, abs=1e-5
-    )
+    # The scores are a softmax, of which the new labels take a share.
+    before, after = (np.array([found[label] for label in kept]) for found in (old, new))
+    np.testing.assert_allclose(after / after.sum(), before / before.sum(), atol=1e-5)
     shutil.rmtree(source)
     relvit(*command, "--skip-bad-images", "--resume")
 
@@ -55,7 +55,7 @@ def test_a_flat_head_keeps_its_labels_logits(scenes):
     backbone = rk.backbones.from_preset("tiny_cnn", 8)
     old = rk.models.InteractionClassifier(backbone, ["zebra", "on:box"], "flat")
     pixels = np.random.default_rng(0).uniform(0, 255, (2, 8, 8, 3)).astype("float32")
-    new = model_for(rk.data.load_table(scenes), old)
+    new = model_for(rk.data.load_table(scenes), old, rk.training.Settings())
     column = new.labels.index("on:box")
     np.testing.assert_allclose(to_numpy(new(pixels))[:, column], to_numpy(old(pixels))[:, 1], 1e-5)
 
@@ -75,7 +75,7 @@ def test_a_mixed_precision_run_goes_on_in_float32(relvit, scenes, untouched, tmp
 def test_a_question_model_keeps_its_words_and_answers(kind, question_scenes):
     backbone = rk.backbones.from_preset("tiny_cnn", 16)
     old = getattr(rk.models, kind).from_preset("small", backbone, ["red", "zoo"], ["yes", "zebra"])
-    new = model_for(rk.data.load_table(question_scenes), old)
+    new = model_for(rk.data.load_table(question_scenes), old, rk.training.Settings())
 
     def logit_of_yes(model):
         inputs = {"image": np.full((1, 16, 16, 3), 90, "float32")}

@@ -23,7 +23,7 @@ def read_descriptions(path: str) -> dict[str, list[str]]:
         if not (isinstance(label, str) and isinstance(text, str) and label.strip()):
             problems.append(f"{locate(source, line)}: it needs a label and a description, as text")
         elif text.strip():
-            found[normalize("NFC", label.strip())].append(text.strip())
+            found[normalize("NFC", label.strip())].append(" ".join(text.split()))
     if problems or not found:
         raise InputError(*problems or [f"{source}: it describes no label"])
     return dict(found)
