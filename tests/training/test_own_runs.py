@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from scipy.special import expit
+from scipy.special import softmax
 from sklearn.metrics import average_precision_score
 
 import relvit_keras as rk
@@ -69,7 +69,7 @@ def test_through_a_kill_and_a_resume_to_a_saved_model(kind, finished, scenes, tm
     rows = rk.data.load_table(scenes).rows("test")
     framing = "crop" if kind == "functional" else "pad"
     outputs = to_numpy(model(np.stack([rk.data.prepare_image(r.image, 16, framing) for r in rows])))
-    expected = outputs if kind == "functional" else expit(outputs)
+    expected = outputs if kind == "functional" else softmax(outputs, axis=1)
     assert np.ptp(expected, axis=0).max() > 0.01
 
     path = run.export(tmp_path / "served")
