@@ -14,12 +14,14 @@ PAPER = {"epochs": 30, "batch_size": 16, "learning_rate": 1.5e-4, "epsilon": 1e-
 DECAY = {0: 1, 15: 0.1, 25: 0.01}
 # Their alpha is 0.2, on losses that are each halved: the paper's 0.1.
 AUTHORS = {"global_temperature": 0.04, "symmetric": True, "head": "factored"}
+AUTHORS |= {"factored_loss": "parts"}  # They train the verbs and the objects apart.
 
 parser = rk.recipes.Flags("hico", __doc__, **PAPER, image_size=384, val_share=0.0)
 SPLITS = ("original", "systematic-easy", "systematic-hard")
 parser.option("--split", "the last two hide 120 classes from training", SPLITS, "original")
 parser.option("--concepts", "the dictionary's keys", ("class", "verb", "object"), "class")
 parser.option("--head", "600 outputs, or verbs and objects", ("flat", "factored"), "flat")
+rk.recipes.add_settings(parser, "factored_loss", factored_loss="product")
 parser.add_relvit()
 flags = parser.read(AUTHORS)
 recipe = rk.recipes.Recipe(flags)
@@ -31,8 +33,9 @@ table = recipe.checked(table)
 
 with recipe.experiment(table, pooling="max", framing="pad") as experiment:
     if not experiment.finished:
+        loss_on = experiment.settings.factored_loss  # A resumed run keeps its own.
         classifier = rk.models.InteractionClassifier(
-            recipe.backbone(), table.labels, flags.head, pooling="max"
+            recipe.backbone(), table.labels, flags.head, pooling="max", factored_loss=loss_on
         )
         model = rk.models.RelViT(classifier, len(table.concepts), **recipe.relvit_arguments())
         # Only to choose an epoch by: its bins would slow every step.

@@ -17,6 +17,8 @@ MODES: dict[str, tuple[tuple[str, str], ...]] = {
     "relvit": _RELVIT,
     "relvit+esvit": _RELVIT + _ESVIT,
 }
+SCHEDULES = ("adaptive", "paper")
+USUAL_UPDATES = 1000
 QUEUE_SIZE = 10
 SAMPLINGS = ("most_recent", "uniform")
 TEACHER_MOMENTUM = 0.999
@@ -30,6 +32,7 @@ ROUTINGS = ("none", "scale", "mul", "unary", "learned", "parser")
 PARSER = "en_core_web_sm"
 MAX_CONCEPTS = 200
 HEADS = ("flat", "factored", "text")
+FACTORED_LOSSES = ("parts", "product")
 PROMPT = "a photo of {}."
 POOLINGS = ("max", "mean", "class", "class+mean")
 AUGMENTATIONS = ("crop", "jitter", "hue", "grey", "blur", "flip")

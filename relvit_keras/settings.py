@@ -21,7 +21,6 @@ from relvit_keras.tasks.models import (
     models_for,
 )
 
-_LEAST_UPDATES = 1000
 _FOR_LABELS, _OUR_CLASSIFIERS = models_for(RECOGNITION), models_for(RECOGNITION, own=False)
 _FOR_QUESTIONS, _OUR_ANSWERERS = models_for(ANSWERING), models_for(ANSWERING, own=False)
 
@@ -80,6 +79,15 @@ class Settings:
         unset="auto, which is on if every row has exactly one label, or with the text head",
         choices=("auto", "on", "off"), models=_FOR_LABELS, earlier="off",
     )
+    factored_loss: str = setting(
+        "parts", "with sigmoids, train the factored head on each verb and object, or on each pair",
+        choices=choices.FACTORED_LOSSES, models=_OUR_CLASSIFIERS, init_from="by default",
+        earlier="product",
+    )
+    probe: str = setting(
+        "auto", "first fit the head to the frozen backbone; auto does so if that is pretrained",
+        choices=("auto", "on", "off"), models=_OUR_CLASSIFIERS, earlier="off",
+    )
     preset: str | None = setting(
         None, "a question model's sizes", unset="small",
         choices=choices.PRESETS, models=_OUR_ANSWERERS, init_from="always",
@@ -118,8 +126,13 @@ class Settings:
         0.1, "the weight of the auxiliary losses, the paper's alpha",
         check=within(0), relvit="alpha",
     )
+    aux_schedule: str = setting(
+        "adaptive", "adaptive holds the auxiliary losses back, so that they don't swamp the task",
+        choices=choices.SCHEDULES, relvit="schedule", earlier="paper",
+    )
     teacher_momentum: float = setting(
-        choices.TEACHER_MOMENTUM, "the EMA momentum of the teacher",
+        choices.TEACHER_MOMENTUM,
+        "the EMA momentum of the teacher; left alone, the adaptive schedule fits it to the run",
         check=within(0, 1), relvit="momentum",
     )
     teacher_temperature: float = setting(
@@ -247,7 +260,7 @@ class Settings:
         slower = {"tiny_cnn": 1, "tiny": 3}.get(self.backbone, 100)
         filled = filled._or(
             aux="none" if filled.trainable_blocks == 0 or self.regions else "relvit",
-            epochs=min(max(5, math.ceil(_LEAST_UPDATES / steps)), 50),
+            epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
             backbone_learning_rate=filled.learning_rate / slower,
         )
         for name in ("concepts", "max_concepts"):

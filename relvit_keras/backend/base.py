@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
@@ -18,6 +19,29 @@ from relvit_keras.errors import InputError
 PADDING = "padding"
 # `tf.data` passes on a reader's error only as text, inside one of its own.
 _FROM_TF_DATA = re.compile(r"^relvit_keras\.errors\.InputError: (.+)", re.MULTILINE)
+_apart: ContextVar[list[Tensor] | None] = ContextVar("apart", default=None)
+
+# One loss's gradient for each trainable weight, or None where it has none.
+Gradients = Sequence[Tensor | None]
+
+
+def set_apart(loss: Tensor) -> Tensor:
+    """`loss`, as a term of a total. A step that is `keeping_apart` finds its gradients alone."""
+    if (losses := _apart.get()) is None:
+        return loss
+    losses.append(loss)
+    return ops.stop_gradient(loss)
+
+
+@contextmanager
+def keeping_apart() -> Iterator[list[Tensor]]:
+    """Gives the list of losses that are `set_apart` in the block."""
+    losses: list[Tensor] = []
+    token = _apart.set(losses)
+    try:
+        yield losses
+    finally:
+        _apart.reset(token)
 
 
 @contextmanager
@@ -49,8 +73,11 @@ class Hooks(keras.Model):
 
     @wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs).arguments
+        bound = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs)
+        given = bound.arguments
         callbacks = given.get("callbacks") or []
+        if not isinstance(callbacks, keras.callbacks.CallbackList):  # `fit` tells those nothing.
+            given["callbacks"] = [*self._own_callbacks(), *keras.tree.flatten(callbacks)]
         if rates := fine_tuning_in(getattr(self, "optimizer", None)):
             rates.warn_if_spent(more_steps=1)
         with ExitStack() as until_the_end:
@@ -58,7 +85,7 @@ class Hooks(keras.Model):
                 if isinstance(callback, FitWatcher):
                     callback._before_fit(self, given.get("x"), until_the_end)
             with readers_errors():
-                return super().fit(*args, **kwargs)
+                return super().fit(*bound.args[1:], **bound.kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         self._before_training()
@@ -69,6 +96,24 @@ class Hooks(keras.Model):
 
     def _backbone(self) -> keras.Layer | None:
         return self.backbone
+
+    def _own_callbacks(self) -> list[keras.callbacks.Callback]:
+        """They come before those that `fit` is given."""
+        return []
+
+    def _keeps_losses_apart(self) -> bool:
+        """Whether `compute_loss` may call `set_apart`, so that a step needs `_joined`."""
+        return False
+
+    def _joined(self, gradients: Sequence[Gradients]) -> Gradients:
+        """For the optimizer, from those of the total and of each loss that was `set_apart`."""
+        return gradients[0]
+
+    def _training_loss(
+        self, compiled: keras.Model, x: Any, y: Any, logits: Tensor, sample_weight: Any
+    ) -> Tensor:
+        """This model's, by the loss of `compiled`, which is this model or one around it."""
+        return keras.Model.compute_loss(compiled, x, y, logits, sample_weight)
 
     def _before_training(self) -> None:
         """The last chance to add variables."""

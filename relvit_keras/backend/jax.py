@@ -8,13 +8,14 @@ from functools import wraps
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
 from relvit_keras._typing import Tensor
 from relvit_keras.backend import base
-from relvit_keras.backend.base import PADDING, Hooks, OneDevice, count_updates
+from relvit_keras.backend.base import PADDING, Hooks, OneDevice, count_updates, keeping_apart
 from relvit_keras.choices import HOST_COUNT
 
 _LEAST_ROW = 2**15
@@ -34,6 +35,32 @@ class Steps(Hooks):
             self._after_update(updated)
         non_trainable = [scope.get_current_value(v) for v in self.non_trainable_variables]
         return logs, (trainable, non_trainable, optimizer, metrics)
+
+    def compute_loss_and_updates(
+        self, trainable: Any, non_trainable: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Any]:
+        whole = super().compute_loss_and_updates
+        if not (kwargs.get("training") and self._keeps_losses_apart()):
+            return whole(trainable, non_trainable, *args, **kwargs)
+        optimizer_state = zip(self.optimizer.variables, kwargs["optimizer_variables"], strict=True)
+
+        def forward(weights: Any) -> tuple[list[Tensor], Any]:
+            with keeping_apart() as apart:
+                loss, updates = whole(weights, non_trainable, *args, **kwargs)
+            with keras.StatelessScope(optimizer_state):
+                return [loss, *map(self.optimizer.scale_loss, apart)], updates
+
+        # Unlike `vjp`, this goes back from each loss through only the passes that led to it.
+        fixed = jax.lax.stop_gradient(trainable)
+        losses, linear, updates = jax.linearize(forward, fixed, has_aux=True)
+        gradients = [
+            jax.linear_transpose(lambda step, i=i: linear(step)[i], fixed)(jnp.ones_like(loss))[0]
+            for i, loss in enumerate(losses)
+        ]
+        with keras.StatelessScope(zip(self.non_trainable_variables, non_trainable, strict=True)):
+            joined = self._joined(gradients)
+        # Keras takes the gradient of this, which is `joined`. It logs the loss in `updates`.
+        return sum(map(jnp.vdot, trainable, joined)), updates
 
     def test_step(self, state: Any, data: Any) -> tuple[dict[str, Any], Any]:
         logs, state = super().test_step(state, _without_padding(data))

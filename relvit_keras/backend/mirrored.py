@@ -18,8 +18,9 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.trainer import model_supports_jit as model_supports_jit
 
 from relvit_keras._typing import Tensor
-from relvit_keras.backend.base import count_updates, optimizers_in
+from relvit_keras.backend.base import Gradients, count_updates, keeping_apart, optimizers_in
 from relvit_keras.backend.internals import all_layers
+from relvit_keras.backend.stateful import count_rows
 
 _Change = tuple[Callable[..., None], Sequence[Tensor]]
 _put_off: ContextVar[list[_Change] | None] = ContextVar("put_off", default=None)
@@ -35,11 +36,11 @@ _ACROSS_REPLICAS = (
 
 def train_step(model: Any, data: Any) -> dict[str, Any]:
     context = tf.distribute.get_replica_context()
-    rows = tf.cast(_count_rows(data), "float32")
+    rows = tf.cast(count_rows(data), "float32")
     share = rows / context.all_reduce("sum", rows)
     changes: list[_Change] = []
 
-    def find_gradients(data: Any, share: Tensor) -> tuple[list[Tensor | None], Any]:
+    def find_gradients(data: Any, share: Tensor) -> tuple[list[Gradients], Any]:
         with _putting_off(changes):
             gradients = _gradients(model, data, share)
         return gradients, [tensors for _, tensors in changes]
@@ -47,28 +48,28 @@ def train_step(model: Any, data: Any) -> dict[str, Any]:
     with _own_draws(model, context.replica_id_in_sync_group):
         gradients, parts = on_any_rows(model, find_gradients, data, share)
 
-    weights = [w for w, g in zip(model.trainable_weights, gradients, strict=True) if g is not None]
+    present = [gradient for some in gradients for gradient in some if gradient is not None]
     statistics = _statistics(model)
-    sums = context.all_reduce(
-        "sum", [g for g in gradients if g is not None] + [share * s for s in statistics]
-    )
+    sums = context.all_reduce("sum", present + [share * s for s in statistics])
     wholes = tf.nest.map_structure(partial(context.all_gather, axis=0), parts)
 
     def update(sums: list[Tensor], wholes: list[Sequence[Tensor]]) -> None:
         for (change, _), tensors in zip(changes, wholes, strict=True):
             change(*tensors)
-        for statistic, mean in zip(statistics, sums[len(weights) :], strict=True):
+        for statistic, mean in zip(statistics, sums[len(present) :], strict=True):
             statistic.assign(mean)
         before = count_updates(model.optimizer)
+        summed = iter(sums)
+        totals = [[None if g is None else next(summed) for g in some] for some in gradients]
         with _alone(model.optimizer) as apply:
-            summed = iter(sums)
-            apply([None if g is None else next(summed) for g in gradients], model.trainable_weights)
+            apply(model._joined(totals), model.trainable_weights)
         model._after_update(count_updates(model.optimizer) != before)
 
     def update_each(strategy: Any, *arguments: Any) -> None:
         # Inside `extended.update`, every mirrored variable stands for one replica's copy.
+        anchor = model.trainable_weights[0].value
         strategy.extended.update(
-            weights[0].value, lambda _, *own: _compiled(model, update)(*own), arguments, group=False
+            anchor, lambda _, *own: _compiled(model, update)(*own), arguments, group=False
         )
 
     context.merge_call(update_each, (sums, wholes))
@@ -83,7 +84,7 @@ def joint_logs(model: keras.Model) -> dict[str, Any]:
 def on_any_rows(model: keras.Model, function: Callable[..., Any], data: Any, *more: Any) -> Any:
     """`function(data, *more)`, or zeros on a replica that a short last batch leaves with none."""
     function = _compiled(model, function)
-    if tf.get_static_value(rows := _count_rows(data)):
+    if tf.get_static_value(rows := count_rows(data)):
         return function(data, *more)
     traced = tf.function(function, autograph=False).get_concrete_function(data, *more)
 
@@ -101,20 +102,23 @@ def with_whole_batch(change: Callable[..., None], tensors: Sequence[Tensor]) -> 
         change(*(tf.distribute.get_replica_context().all_gather(part, 0) for part in tensors))
 
 
-def _gradients(model: Any, data: Any, share: Tensor) -> list[Tensor | None]:
-    """This replica's part of the whole batch's gradients. It also updates the metrics."""
+def _gradients(model: Any, data: Any, share: Tensor) -> list[Gradients]:
+    """This replica's part of the whole batch's, for each loss. It also updates the metrics."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    with tf.GradientTape() as tape:
+    replicas = model.distribute_strategy.num_replicas_in_sync  # Keras takes the shares for equal.
+    with tf.GradientTape(persistent=True) as tape, keeping_apart() as apart:
         outputs = model(x, training=True)
         loss = model.compute_loss(x, y, outputs, sample_weight, training=True)
-        loss *= model.distribute_strategy.num_replicas_in_sync  # Keras took the shares for equal.
-        scaled = model.optimizer.scale_loss(share * loss)
-    model._loss_tracker.update_state(loss, sample_weight=_count_rows(data))
+        scaled = [model.optimizer.scale_loss(share * (one * replicas)) for one in (loss, *apart)]
+    model._loss_tracker.update_state(loss * replicas, sample_weight=count_rows(data))
     model.compute_metrics(x, y, outputs, sample_weight)
     weights = model.trainable_weights
     return [
-        None if gradient is None else tf.ensure_shape(gradient, weight.shape)
-        for gradient, weight in zip(tape.gradient(scaled, weights), weights, strict=True)
+        [
+            None if gradient is None else tf.ensure_shape(gradient, weight.shape)
+            for gradient, weight in zip(tape.gradient(one, weights), weights, strict=True)
+        ]
+        for one in scaled
     ]
 
 
@@ -122,10 +126,6 @@ def _compiled(model: keras.Model, function: Callable[..., Any]) -> Callable[...,
     if not model.jit_compile or model.run_eagerly:
         return function
     return tf.function(function, jit_compile=True, autograph=False)
-
-
-def _count_rows(data: Any) -> Tensor:
-    return keras.ops.shape(next(part for part in tf.nest.flatten(data) if part is not None))[0]
 
 
 def _statistics(model: keras.Model) -> list[keras.Variable]:

@@ -37,6 +37,13 @@ class Steps(StatefulSteps):
         with self.distribute_strategy.scope():
             super().make_train_function(force)
 
+    def _descend(self, forward: Callable[[], tuple[list[Tensor], Tensor]]) -> Tensor:
+        with tf.GradientTape(persistent=True) as tape:
+            losses, outputs = forward()
+        weights = self.trainable_weights
+        self.optimizer.apply(self._joined([tape.gradient(x, weights) for x in losses]), weights)
+        return outputs
+
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
         jit_compile = self.jit_compile
         # XLA can't span replicas, so `mirrored` compiles the parts that each runs alone.

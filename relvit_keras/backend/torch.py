@@ -33,6 +33,15 @@ class Steps(StatefulSteps):
     def make_predict_function(self, force: bool = False) -> None:
         self._make_looped("predict_function", super().make_predict_function, force, _joined)
 
+    def _descend(self, forward: Callable[[], tuple[list[Tensor], Tensor]]) -> Tensor:
+        losses, outputs = forward()
+        weights = self.trainable_weights
+        values = [weight.value for weight in weights]
+        gradients = [torch.autograd.grad(loss, values, allow_unused=True) for loss in losses]
+        with torch.no_grad():
+            self.optimizer.apply(self._joined(gradients), weights)
+        return outputs
+
     def _make_looped(
         self, name: str, make: Callable[[bool], Any], force: bool, merge: Callable[[list[Any]], Any]
     ) -> None:

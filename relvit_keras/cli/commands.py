@@ -65,10 +65,11 @@ def train(arguments: Namespace) -> Outcome:
         settings = inherit(settings, arguments.out, given=vars(arguments))
     if not launch(table, settings, arguments.out, arguments.resume, arguments.skip_bad_images):
         return Outcome({}, "The first host scores the run.")
-    results = _without_classes(load_run(arguments.out).record_metrics())
+    run = load_run(arguments.out)
+    results = _without_classes(run.record_metrics())
     parts = (
         text.scores(results),
-        text.start(RunFolder(arguments.out).read_history()[0]),
+        text.start(RunFolder(arguments.out).read_history(), run.settings.head),
         f"The run is in {arguments.out}",
     )
     return Outcome(results, "\n\n".join(filter(None, parts)))

@@ -89,11 +89,22 @@ def _zero_shot(results: _Scores) -> str:
     return _table(header, rows) if rows else ""
 
 
-def start(logs: Mapping[str, float]) -> str:
-    """Of a run's first entry in its history, if that is from before any training."""
-    if logs["epoch"] or "val_map" not in logs:
+def start(history: Sequence[Mapping[str, float]], head: str | None) -> str:
+    """What the run scored before its first epoch, if it had a model by then."""
+    first, *epochs = history
+    if first["epoch"] or "val_map" not in first:
         return ""
-    return f"Before any epoch, the mAP on val was {logs['val_map']:.1f}."
+    words, probe = "the labels' words alone", "a linear probe on the frozen backbone"
+    starts = {words: first["words_val_map"]} if "words_val_map" in first else {}
+    starts[words if head == "text" and not starts else probe] = first["val_map"]
+    scores = " and ".join(f"{score:.1f} from {source}" for source, score in starts.items())
+    best = max(history, key=lambda logs: (logs["val_map"], -logs["val_loss"]))
+    verdict = (
+        " No epoch did better, so the run keeps that model."
+        if best is first
+        else f" The run keeps epoch {best['epoch']:.0f}, at {best['val_map']:.1f}."
+    )
+    return f"Before any epoch, the mAP on val was {scores}." + verdict * bool(epochs)
 
 
 def benchmark_scores(title: str, result: Mapping[str, Any], most: int | None = None) -> str:

@@ -55,8 +55,23 @@ class InteractionHead(keras.layers.Layer):
         self.norm.build(input_shape)
         self.dense.build(input_shape)
 
+    def is_untrained(self) -> bool:
+        return bool((self.norm.gamma.numpy() == 1).all())
+
     def call(self, features: Tensor) -> Tensor:
-        logits = self.dense(self.norm(features))
+        return self.join(self.unit_logits(features))
+
+    def unit_logits(self, features: Tensor) -> Tensor:
+        return self.dense(self.norm(features))
+
+    def unit_targets(self, targets: Tensor) -> Tensor:
+        """A verb or an object is present where any of its pairs is: (B, labels) -> (B, units)."""
+        units = ops.array([list(self.verb_units), list(self.object_units)], "int32")
+        members = ops.sum(ops.one_hot(units, self.dense.units, dtype="float32"), axis=0)
+        return ops.max(ops.cast(targets, "float32")[..., None] * members, axis=-2)
+
+    def join(self, logits: Tensor) -> Tensor:
+        """(B, units) -> (B, labels)."""
         if not self.factored:
             return logits
         verb = ops.take(logits, ops.array(list(self.verb_units), "int32"), axis=-1)

@@ -51,9 +51,13 @@ class Teacher(keras.layers.Layer):
         mapping = [(variable, variable) for variable in (*student, *other_state)]
         return keras.StatelessScope(mapping + self.pairs(student))
 
-    def move_toward(self, student: Sequence[keras.Variable], updated: Tensor) -> None:
+    def move_toward(
+        self, student: Sequence[keras.Variable], updated: Tensor, momentum: Tensor | None = None
+    ) -> None:
         """`teacher = momentum * teacher + (1 - momentum) * student`, if `updated`."""
-        rate = ops.cast(updated, "float32") * (1 - self.momentum)
+        rate = ops.cast(updated, "float32") * (
+            1 - (self.momentum if momentum is None else momentum)
+        )
         for weight, average in self.pairs(student):
             gap = ops.stop_gradient(ops.subtract(weight, average))
             average.assign_add(ops.cast(rate, average.dtype) * gap)

@@ -38,6 +38,9 @@ class TextHead(keras.layers.Layer):
         self.text = self.add_weight(shape=shape, initializer="zeros", trainable=False, name="text")
         self.dense.build(input_shape)
 
+    def is_untrained(self) -> bool:
+        return not self.dense.kernel.numpy().any()
+
     def call(self, features: Tensor) -> Tensor:
         direction = ops.normalize(features, axis=-1)
         # With channels of about 1, the learning rate means what it does for any Dense layer.

@@ -1,6 +1,7 @@
 """Multi-label recognition, of interactions or of anything else."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Self
 
 import keras
@@ -10,12 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.choices import POOLINGS, choose_head
+from relvit_keras.backend.internals import compiled_loss
+from relvit_keras.choices import FACTORED_LOSSES, POOLINGS, choose_head
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.interaction import InteractionHead
 from relvit_keras.layers.text_head import TextHead
 from relvit_keras.layers.tokens import as_tokens, max_pool
 from relvit_keras.models.backbone import Backbone
+
+# From `call` to `compute_loss`: the pairs' logits don't tell those of their verbs and objects.
+_unit_logits: ContextVar[Tensor | None] = ContextVar("unit_logits", default=None)
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -42,6 +47,9 @@ class InteractionClassifier(backend.Steps):
         exclusive: Whether the logits are for a softmax, as with `losses.SoftmaxLoss`. The factored
             head then multiplies a softmax over the verbs by one over the objects, in place of two
             sigmoids. The other heads are the same either way.
+        factored_loss: What the factored head's sigmoids train on: each pair's `"product"`, or its
+            `"parts"`, which adds the loss on the verbs to the loss on the objects. Evaluation's
+            loss is always on the pairs.
 
     Example:
 
@@ -60,6 +68,7 @@ class InteractionClassifier(backend.Steps):
         *,
         text_embeddings: ArrayLike | None = None,
         exclusive: bool = False,
+        factored_loss: str = "product",
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("dtype", backbone.dtype_policy)
@@ -76,6 +85,7 @@ class InteractionClassifier(backend.Steps):
             "class" if head == "text" else "class+mean" if has_class_token else "max"
         )
         require_choice("pooling", pooling, POOLINGS)
+        require_choice("factored_loss", factored_loss, FACTORED_LOSSES)
         if "class" in pooling and not has_class_token:
             raise InputError(f"{pooling!r} pooling needs a class token; this backbone has none")
 
@@ -84,6 +94,8 @@ class InteractionClassifier(backend.Steps):
         self.head = head
         self.pooling = pooling
         self.exclusive = exclusive
+        self.factored_loss = factored_loss
+        self._trains_parts = head == "factored" and not exclusive and factored_loss == "parts"
         options = {"dtype": "float32", "name": "interaction_head"}
         self.scorer: Any
         if text_embeddings is None:
@@ -105,8 +117,37 @@ class InteractionClassifier(backend.Steps):
 
     def call(self, inputs: Tensor | Mapping[str, Tensor], training: bool | None = None) -> Tensor:
         if _has_only_features(inputs):
-            return self.scorer(inputs["features"])
-        return self.scorer(self.embed(_image_of(inputs), training=training))
+            features = inputs["features"]
+        else:
+            features = self.embed(_image_of(inputs), training=training)
+        if not (training and self._trains_parts):
+            return self.scorer(features)
+        _unit_logits.set(units := self.scorer.unit_logits(ops.cast(features, "float32")))
+        return self.scorer.join(units)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if training:
+            return self._training_loss(self, x, y, y_pred, sample_weight)
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def _training_loss(
+        self, compiled: keras.Model, x: Any, y: Any, logits: Tensor, sample_weight: Any
+    ) -> Tensor:
+        if not self._trains_parts or (units := _unit_logits.get()) is None:
+            return super()._training_loss(compiled, x, y, logits, sample_weight)
+        _unit_logits.set(None)
+        targets, count = self.scorer.unit_targets(y), len(set(self.scorer.verb_units))
+        verbs = super()._training_loss(
+            compiled, x, targets[:, :count], units[:, :count], sample_weight
+        )
+        return verbs + compiled_loss(compiled, targets[:, count:], units[:, count:], sample_weight)
 
     def embed(self, images: Tensor, training: bool | None = None) -> Tensor:
         """The pooled features that the head sees, (B, features)."""
@@ -120,6 +161,7 @@ class InteractionClassifier(backend.Steps):
                 "labels": list(self.labels),
                 "head": self.head,
                 "pooling": self.pooling,
+                "factored_loss": self.factored_loss,
             }
             | ({"exclusive": True} if self.exclusive else {})
             | ({"text_width": self.scorer.text.shape[1]} if self.head == "text" else {})

@@ -1,6 +1,6 @@
 """The wrapper that trains a task model with RelViT."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -9,15 +9,15 @@ from keras.layers import TorchModuleWrapper
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backend.base import accumulated_parts
+from relvit_keras.backend.base import Gradients, accumulated_parts, set_apart
 from relvit_keras.backend.internals import all_layers
-from relvit_keras.choices import MODES, QUEUE_SIZE, TEACHER_MOMENTUM, TEACHER_TEMPERATURE
+from relvit_keras.choices import MODES, QUEUE_SIZE, SCHEDULES, TEACHER_MOMENTUM, TEACHER_TEMPERATURE
 from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.layers.tokens import as_tokens
 from relvit_keras.models import wrapping
 from relvit_keras.models.auxiliary import AuxiliaryTasks
-from relvit_keras.models.rubi import RUBi
+from relvit_keras.models.schedule import AdaptiveSchedule, Planner, TeacherWatch
 
 # A backbone may have been frozen since it trained, and its file must still open.
 _reopening = ContextVar("reopening", default=False)
@@ -45,6 +45,9 @@ class RelViT(backend.Steps):
         mode: `"relvit"`; `"esvit"`, whose targets come from the image's other view;
             `"relvit+esvit"`; `"dino"`, which is EsViT's global loss alone; or `"none"`.
         alpha: The weight of the auxiliary losses.
+        schedule: `"paper"` applies them in full from the first update. `"adaptive"` suits short
+            runs: it warms up their heads, keeps their gradient on the backbone under the task's,
+            and fits the teacher's momentum to the length of `fit`, unless you change `momentum`.
         global_loss: False leaves out the loss on max-pooled tokens.
         local_loss: False leaves out the loss on matched tokens.
         symmetric: Also swap the student's view with the teacher's, and average.
@@ -76,6 +79,7 @@ class RelViT(backend.Steps):
         *,
         mode: str = "relvit",
         alpha: float = 0.1,
+        schedule: str = "paper",
         global_loss: bool = True,
         local_loss: bool = True,
         symmetric: bool = False,
@@ -98,6 +102,7 @@ class RelViT(backend.Steps):
             "local_temperature": local_temperature,
         }
         require_choice("mode", mode, list(MODES))
+        require_choice("schedule", schedule, SCHEDULES)
         require_positive(**temperatures)
         if not (alpha >= 0 and 0 <= momentum <= 1):
             raise InputError(f"need alpha >= 0 and 0 <= momentum <= 1; got {alpha} and {momentum}")
@@ -109,6 +114,7 @@ class RelViT(backend.Steps):
         self._options = temperatures | {
             "num_concepts": num_concepts,
             "mode": mode,
+            "schedule": schedule,
             "global_loss": global_loss,
             "local_loss": local_loss,
             "symmetric": symmetric,
@@ -121,6 +127,7 @@ class RelViT(backend.Steps):
         self._backbone_path = wrapping.backbone_path(model, backbone, required=bool(terms))
         self._saved_positions: list[int] | None = None
         self.auxiliary: Any = None
+        self._schedule: Any = None
         if not terms:
             return
 
@@ -148,6 +155,8 @@ class RelViT(backend.Steps):
             dtype=self.dtype_policy,
             name="auxiliary",
         )
+        if schedule == "adaptive":
+            self._schedule = AdaptiveSchedule(name="schedule")
 
     def build(self, input_shape: Shape | Mapping[str, Shape]) -> None:
         shapes = {key: (None, *shape[1:]) for key, shape in _as_batch(input_shape).items()}
@@ -185,7 +194,7 @@ class RelViT(backend.Steps):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if training and isinstance(self.task_model, RUBi):
+        if training and isinstance(self.task_model, backend.Steps):
             task_loss = self.task_model._training_loss(self, x, y, y_pred, sample_weight)
         else:
             task_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
@@ -196,16 +205,35 @@ class RelViT(backend.Steps):
         self._task_loss_tracker.update_state(task_loss * divisor)
         parts = accumulated_parts(getattr(self, "optimizer", None))
         auxiliary_loss = self.auxiliary.compute(self._backbone(), views, concepts, parts)
-        return task_loss + self.alpha / divisor * auxiliary_loss
+        weighted = self.alpha / divisor * auxiliary_loss
+        return task_loss + (set_apart(weighted) if self._keeps_losses_apart() else weighted)
+
+    def _own_callbacks(self) -> list[keras.callbacks.Callback]:
+        if self.auxiliary is None:
+            return []
+        return [TeacherWatch(), *([] if self._schedule is None else [Planner(self._schedule)])]
+
+    def _keeps_losses_apart(self) -> bool:
+        return self._schedule is not None
+
+    def _joined(self, gradients: Sequence[Gradients]) -> Gradients:
+        if len(gradients) == 1:
+            return gradients[0]
+        backbone = set(map(id, self._backbone().weights))
+        return self._schedule.join(*gradients, [id(w) in backbone for w in self.trainable_weights])
 
     def _before_training(self) -> None:
         if self.auxiliary is not None and self.auxiliary.built:
             self.auxiliary.follow(self._backbone())  # More may have been unfrozen since the build.
 
     def _after_update(self, updated: Tensor) -> None:
-        if self.auxiliary is not None:
-            student = self.auxiliary.student_weights(self._backbone())
-            self.auxiliary.teacher.move_toward(student, updated)
+        if self.auxiliary is None:
+            return
+        teacher, momentum = self.auxiliary.teacher, None
+        if self._schedule is not None:
+            self._schedule.count(updated)
+            momentum = self._schedule.momentum() if teacher.momentum == TEACHER_MOMENTUM else None
+        teacher.move_toward(self.auxiliary.student_weights(self._backbone()), updated, momentum)
 
     def _evaluation_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         if self.auxiliary is None:

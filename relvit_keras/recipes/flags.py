@@ -76,8 +76,8 @@ class Flags(ArgumentParser):
     def add_relvit(self) -> None:
         """The flags of a backbone, and of `RelViT` around it."""
         self.option("--settings", "where the two differ", ("paper", "authors"), "paper")
-        self._default_to(backbone="pvt_v2_b2", aux="relvit")
-        add_settings(self, "backbone", "image_size", "aux", "aux_weight")
+        self._default_to(backbone="pvt_v2_b2", aux="relvit", aux_schedule="paper")
+        add_settings(self, "backbone", "image_size", "aux", "aux_weight", "aux_schedule")
         add_settings(self, "queue_size", "sampling", "dictionary_dtype")
         add_settings(self, "symmetric", negatable=True)
         self.option("--losses", "which auxiliary losses", ("both", "global", "local"), "both")

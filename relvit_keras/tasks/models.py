@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 RECOGNITION, ANSWERING = "recognition", "answering"
+_CLASSIFYING = ("head", "pooling", "factored_loss")
 _ROUTED = ("max_words", "routing", "strength", "prune", "parser")
 
 
@@ -38,7 +39,7 @@ class ModelKind:
 KINDS = {
     kind.name: kind
     for kind in (
-        ModelKind("classifier", RECOGNITION, "InteractionClassifier", ("head", "pooling")),
+        ModelKind("classifier", RECOGNITION, "InteractionClassifier", _CLASSIFYING),
         ModelKind("mcan", ANSWERING, "MCAN", ("max_words",)),
         ModelKind("lr-capsule", ANSWERING, "LRCapsule", _ROUTED, {"small": 2e-3, "paper": 3e-4}),
         ModelKind("lr-mcan", ANSWERING, "RoutedMCAN", _ROUTED),

@@ -1,7 +1,8 @@
 """Recognition: which labels an image has."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from relvit_keras._typing import Filled
 from relvit_keras.backbones.siglip.family import has_text_tower
 from relvit_keras.backbones.siglip.labels import embed_labels
+from relvit_keras.backbones.sources import OWN, UNTRAINED
 from relvit_keras.choices import (
     DEFAULT_THRESHOLD,
     POS_WEIGHT,
@@ -146,6 +148,21 @@ class Recognition(Task):
     def starts_trained(self, model: Any) -> bool:
         return bool(kind_of(model, self.name).class_name and model.head == "text")
 
+    def probe(self, model: Any, table: Table, settings: Filled) -> Callable[[], None] | None:
+        from relvit_keras.tasks.probe import fit_probe
+
+        if settings.probe == "off" or not kind_of(model, self.name).class_name:
+            return None
+        is_pretrained = not (settings.backbone in UNTRAINED or settings.backbone.startswith(OWN))
+        # On a frozen backbone, the text head's epochs are themselves a probe.
+        is_redundant = model.head == "text" and settings.trainable_blocks == 0
+        is_usual = is_pretrained and not (is_redundant or settings.recipe)
+        if not ((settings.probe == "on" or is_usual) and settings.epochs):
+            return None
+        if not model.built:
+            model.build((None, settings.image_size, settings.image_size, 3))
+        return partial(fit_probe, model, table, settings) if model.scorer.is_untrained() else None
+
     def loss(self, settings: Filled, table: Table) -> Any:
         from relvit_keras.losses import InteractionLoss, SoftmaxLoss
 
@@ -162,8 +179,11 @@ class Recognition(Task):
     def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
         if old.head != "text":
             # The loss of a new run decides how a verb and an object are joined.
-            joining = {"exclusive": settings.exclusive == "on"} if settings.init_from else {}
-            return {"labels": table.labels, **joining}
+            joining = {
+                "exclusive": settings.exclusive == "on",
+                "factored_loss": settings.factored_loss,
+            }
+            return {"labels": table.labels, **(joining if settings.init_from else {})}
         known = dict(zip(old.labels, old.scorer.text.numpy(), strict=True))
         if new := [label for label in table.labels if label not in known]:
             known |= zip(new, _text_embeddings(new, settings), strict=True)

@@ -1,7 +1,7 @@
 """What a kind of problem must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -126,6 +126,10 @@ class Task(ABC):
     def starts_trained(self, model: Any) -> bool:
         """Whether this task model is worth keeping before any update."""
         return False
+
+    def probe(self, model: Any, table: Table, settings: Filled) -> Callable[[], None] | None:
+        """What fits this task model's head to its frozen backbone, if it is to start from that."""
+        return None
 
     @abstractmethod
     def loss(self, settings: Filled, table: Table) -> Any:

@@ -140,9 +140,7 @@ class Experiment:
             **shared,
         )
         val = batches(table, VAL, **shared) if VAL in table.splits else None
-        if task_of(table).starts_trained(task_model):
-            scores = partial(model.evaluate, val, verbose=0, return_dict=True)
-            recorder._start_scorer = dict if val is None else scores
+        recorder._start = partial(self._start, model, val)
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
@@ -170,6 +168,21 @@ class Experiment:
         if self._entered is None:
             raise InputError("use an Experiment in a `with` block")
         return self._entered
+
+    def _start(self, model: keras.Model, val: Any) -> dict[str, float] | None:
+        """Fit any probe. Returns the logs of epoch 0, if the model is now worth keeping."""
+        task, task_model = task_of(self._table), wrapping.unwrapped(model)
+
+        def scores(prefix: str) -> dict[str, float]:
+            logs = {} if val is None else model.evaluate(val, verbose=0, return_dict=True)
+            return {f"{prefix}val_{name}": float(value) for name, value in logs.items()}
+
+        has_words = task.starts_trained(task_model)
+        if not (probe := task.probe(task_model, self._table, self.settings)):
+            return scores("") if has_words else None
+        before = scores("words_") if has_words else {}
+        probe()
+        return before | scores("")
 
     def _require_suited(self, description: Description) -> None:
         model, table, relvit = description.model, self._table, description.relvit

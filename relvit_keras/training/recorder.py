@@ -71,7 +71,7 @@ class RunRecorder(FitWatcher):
         self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
         self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
         self._early_stoppings: list[keras.callbacks.EarlyStopping] = []
-        self._start_scorer: Callable[[], Mapping[str, float]] | None = None
+        self._start: Callable[[], Mapping[str, float] | None] = lambda: None
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
         self._found = self._stamp()
         self._place = Place([])
@@ -110,8 +110,8 @@ class RunRecorder(FitWatcher):
             self._take_folder(manifest)
         self._held.enter_context(self._stopper.listening())
         self._saved_at = time.monotonic()
-        if self._start_scorer and not self._folder.checkpoint.exists():
-            self._record_start(self._start_scorer())
+        if not self._folder.checkpoint.exists() and (start := self._start()) is not None:
+            self._record_start(start)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._held.close()
@@ -175,9 +175,8 @@ class RunRecorder(FitWatcher):
             _log.info(f"No better {self._score} in {self._settings.patience} epochs.")
             self.model.stop_training = True
 
-    def _record_start(self, logs: Mapping[str, float]) -> None:
+    def _record_start(self, figures: Mapping[str, float]) -> None:
         """As epoch 0, which stays the run's model unless a later one does better."""
-        figures = {f"val_{name}": float(value) for name, value in logs.items()}
         self._place = Place([], start=(start := {"epoch": 0, "seconds": 0.0, **figures}))
         self._write(start, is_best=True)
         _log.info(f"Before training  {_shown(figures)}")

@@ -58,6 +58,17 @@ def store_features(
     """
     if backbone.trainable_weights:
         raise InputError("only a frozen backbone's features can be stored: use trainable_blocks=0")
+    return store_outputs(backbone, table, image_size, splits, framing)
+
+
+def store_outputs(
+    backbone: "keras.Model",
+    table: Table,
+    image_size: int,
+    splits: Sequence[str] | None,
+    framing: str,
+) -> FeatureStore:
+    """`store_features`, of a model as it is now, whether or not it will go on to train."""
     splits = splits or [split for split in table.splits if split in (TRAIN, VAL)] or [TRAIN]
     folder, images, rows = _locate(backbone, table, image_size, splits, framing)
     with FileLock(folder / "lock"):

@@ -1,0 +1,122 @@
+"""A linear probe: a classifier's head, fitted to the features of its backbone as it stands."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+from numpy.typing import NDArray
+
+from relvit_keras._typing import Filled
+from relvit_keras.choices import parts_of
+from relvit_keras.data.stores.features import store_outputs
+from relvit_keras.data.tables.records import TRAIN, VAL, Table, multi_hot
+from relvit_keras.models.classifier import Embedder
+
+_Array = NDArray[Any]
+# From logits and targets to the loss, summed over the rows, and its gradient.
+_Loss = Callable[[_Array, _Array], tuple[float, _Array]]
+_PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
+_USUAL_PENALTY = 10.0
+_BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
+_MOST_TARGETS = 30_000_000  # Rows times labels. The fit holds several arrays of this size.
+
+
+class _Rows(NamedTuple):
+    """A row's logits are `offsets + (inputs @ kernel + bias) @ members`."""
+
+    inputs: _Array
+    offsets: _Array
+    targets: _Array
+
+
+def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
+    """Set the head to a logistic regression, with the L2 penalty that suits the `val` rows."""
+    table = _affordable(table, settings.seed)
+    store = store_outputs(Embedder(classifier), table, settings.image_size, None, settings.framing)
+    head, labels = classifier.scorer, classifier.labels
+    members = _members(classifier)  # (units, labels)
+    trained = multi_hot(table.rows(TRAIN), labels).any(axis=0)
+    is_softmax = settings.exclusive == "on"
+
+    def read(split: str) -> _Rows:
+        features = np.stack([store[row.image] for row in table.rows(split)]).astype(float)
+        targets = multi_hot(table.rows(split), labels).astype(float)
+        if classifier.head == "text":
+            direction = features / np.linalg.norm(features, axis=1, keepdims=True)
+            inputs, words = direction * np.sqrt(features.shape[1]), direction @ head.text.numpy().T
+            return _Rows(inputs, words[:, trained], targets[:, trained])
+        centred = features - features.mean(axis=1, keepdims=True)
+        inputs = centred / np.sqrt(centred.var(axis=1, keepdims=True) + head.norm.epsilon)
+        targets = targets[:, trained] if is_softmax else np.minimum(targets @ members.T, 1)
+        return _Rows(inputs, np.zeros(1), targets)
+
+    kernel, bias = _regress(
+        read(TRAIN),
+        read(VAL) if VAL in table.splits else None,
+        scipy.sparse.csr_array(members[:, trained] if is_softmax else np.eye(len(members))),
+        _softmax_loss if is_softmax else _sigmoid_loss(settings.pos_weight),
+    )
+    head.dense.kernel.assign(kernel.astype(np.float32))
+    head.dense.bias.assign(bias.astype(np.float32))
+
+
+def _affordable(table: Table, seed: int) -> Table:
+    """A draw of its training and validation rows, if they are too many."""
+    rows = [row for row in table.records if row.split in (TRAIN, VAL)]
+    drawn = np.random.default_rng(seed).permutation(len(rows))[: _MOST_TARGETS // len(table.labels)]
+    return Table(table.source, tuple(rows[index] for index in sorted(drawn)))
+
+
+def _members(classifier: Any) -> _Array:
+    place = {name: index for index, name in enumerate(classifier.scorer.unit_names())}
+    members = np.zeros((len(place), len(classifier.labels)), np.float32)
+    for column, label in enumerate(classifier.labels):
+        parts = [label] if classifier.head == "flat" else parts_of(label)
+        members[[place[part] for part in parts], column] = 1
+    return members
+
+
+def _regress(train: _Rows, val: _Rows | None, members: Any, loss: _Loss) -> tuple[_Array, _Array]:
+    """The kernel and the bias. The penalty falls for as long as the loss on `val` does."""
+    mean = train.inputs.mean(axis=0)  # Centred inputs take far fewer iterations.
+
+    def with_ones(rows: _Rows) -> _Rows:
+        return rows._replace(inputs=np.c_[rows.inputs - mean, np.ones(len(rows.inputs))])
+
+    def measure(rows: _Rows, weights: _Array) -> tuple[float, _Array]:
+        return loss(rows.offsets + rows.inputs @ weights @ members, rows.targets)
+
+    def objective(flat: _Array, penalties: _Array) -> tuple[float, _Array]:
+        weights = flat.reshape(best.shape)
+        value, slope = measure(train, weights)
+        gradient = train.inputs.T @ (slope @ members.T) + penalties * weights
+        return value + np.sum(penalties * weights**2) / 2, gradient.ravel()
+
+    train, val = with_ones(train), val and with_ones(val)
+    best, least = np.zeros((len(mean) + 1, members.shape[0])), np.inf
+    for penalty in _PENALTIES if val else [_USUAL_PENALTY]:
+        penalties = np.r_[np.full(len(mean), penalty), _BIAS_PENALTY][:, None]
+        options = {"maxiter": 200, "ftol": 1e-7}
+        found = scipy.optimize.minimize(
+            objective, best.ravel(), (penalties,), "L-BFGS-B", jac=True, options=options
+        ).x.reshape(best.shape)
+        if (held_out := measure(val, found)[0] if val else 0) > least:
+            break
+        best, least = found, held_out
+    return best[:-1], best[-1] - mean @ best[:-1]
+
+
+def _softmax_loss(logits: _Array, targets: _Array) -> tuple[float, _Array]:
+    shares = targets / np.maximum(targets.sum(axis=1, keepdims=True), 1)
+    logs = scipy.special.log_softmax(logits, axis=1)
+    return -np.sum(shares * logs), np.exp(logs) * shares.sum(axis=1, keepdims=True) - shares
+
+
+def _sigmoid_loss(pos_weight: float) -> _Loss:
+    def loss(logits: _Array, targets: _Array) -> tuple[float, _Array]:
+        weights, signs = 1 + (pos_weight - 1) * targets, 2 * targets - 1
+        value = -np.sum(weights * scipy.special.log_expit(signs * logits))
+        return value, weights * (scipy.special.expit(logits) - targets)
+
+    return loss
