@@ -34,8 +34,12 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
             settings.backbone, settings.image_size, settings.trainable_blocks
         )
         exclusive = settings.exclusive == "on"  # Every row has one label.
-        classifier = rk.models.InteractionClassifier(backbone, table.labels, exclusive=exclusive)
-        model = rk.models.RelViT(classifier, len(table.concepts), mode=settings.aux)
+        classifier = rk.models.InteractionClassifier(
+            backbone, table.labels, exclusive=exclusive, factored_loss=settings.factored_loss
+        )
+        model = rk.models.RelViT(
+            classifier, len(table.concepts), mode=settings.aux, schedule="adaptive"
+        )
         loss: keras.Loss = rk.losses.InteractionLoss()
         activation = "softmax" if exclusive else "sigmoid"
         if exclusive:
@@ -50,7 +54,7 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
             metrics=[rk.metrics.MeanAveragePrecision(len(table.labels), activation=activation)],
             jit_compile={"on": True, "off": False, "auto": "auto"}[settings.jit],
         )
-        train, val = experiment.batches(model)
+        train, val = experiment.batches(model)  # `fit` will begin with a linear probe.
         model.fit(train, validation_data=val, **experiment.fit_arguments())
 
 for split, scores in rk.load_run(out).record_metrics().items():

@@ -33,12 +33,9 @@ common = rk.training.Settings(
     backbone="hf://facebook/dinov2-small",
     image_size=84,
     trainable_blocks=2,
-    exclusive="off",  # The paper's sigmoids.
     epochs=4,
-    learning_rate=3e-3,  # It gave each variant its best validation mAP: --tune --seeds 1.
-    aux_weight=0.01,  # At the paper's 0.1, the auxiliary losses keep so short a run from its task.
 )
-variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit", "relvit+esvit")}
+variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit")}
 
 if flags.tune:
     study.tune(table, variants, [3e-3, 1e-2])

@@ -31,6 +31,7 @@ routings = {name: replace(common, routing=name) for name in ("none", "unary", "p
 guided = replace(
     routings["parser"],
     aux="relvit",
+    aux_schedule="paper",
     skip_augmentations=("hue", "grey", "crop"),  # Each could change a view's concepts.
     # Two scenes that share a concept have little else in common. At 0.02 the targets turn uniform.
     teacher_momentum=0.99,

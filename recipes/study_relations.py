@@ -27,15 +27,9 @@ common = rk.training.Settings(
     exclusive="off",  # The paper's sigmoids.
     epochs=8,
     skip_augmentations=("hue", "grey", "crop"),  # Each could change the label.
-    # At the paper's values, 320 updates leave the teacher's targets uniform.
-    teacher_momentum=0.99,
-    teacher_temperature=0.02,
+    learning_rate=1e-2,  # The best for `none`, under --tune --seeds 2.
 )
-variants = {  # Each at the rate that gave it the best mAP over all pairs, under --tune --seeds 2.
-    "none": replace(common, aux="none", learning_rate=1e-2),
-    "esvit": replace(common, aux="esvit", learning_rate=1e-2),
-    "relvit": replace(common, aux="relvit", learning_rate=3e-2),
-}
+variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit")}
 
 if flags.tune:
     study.tune(table, variants, [3e-3, 1e-2, 3e-2])

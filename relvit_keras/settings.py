@@ -119,15 +119,17 @@ class Settings:
         metavar="NAME", models=_FOR_QUESTIONS, init_from="always",
     )
     aux: str | None = setting(
-        None, "the auxiliary losses", unset="relvit; none with a frozen backbone",
+        None, "the auxiliary losses",
+        unset="relvit for questions, or with any flag of RelViT's, if blocks train; else none",
         choices=choices.MODES, relvit="mode",
     )
     aux_weight: float = setting(
         0.1, "the weight of the auxiliary losses, the paper's alpha",
         check=within(0), relvit="alpha",
     )
-    aux_schedule: str = setting(
-        "adaptive", "adaptive holds the auxiliary losses back, so that they don't swamp the task",
+    aux_schedule: str | None = setting(
+        None, "adaptive holds the auxiliary losses back, so that they don't swamp the task",
+        unset="adaptive",
         choices=choices.SCHEDULES, relvit="schedule", earlier="paper",
     )
     teacher_momentum: float = setting(
@@ -244,6 +246,13 @@ class Settings:
     def uses_concepts(self) -> bool:
         return "relvit" in str(self.aux)
 
+    @property
+    def _asks_for_aux(self) -> bool:
+        """By `aux` or, if that is unset, by any other setting of RelViT's."""
+        if self.aux:
+            return self.aux != "none"
+        return relvit_arguments(self) != relvit_arguments(Settings())
+
     def for_table(self, table: Table) -> Self:
         """These settings, with the defaults that depend on the table or on each other."""
         task = task_of(table)
@@ -258,11 +267,14 @@ class Settings:
             )
         steps = max(1, len(table.rows(TRAIN)) // filled.batch_size)
         slower = {"tiny_cnn": 1, "tiny": 3}.get(self.backbone, 100)
+        can_guide = filled.trainable_blocks != 0 and not self.regions
         filled = filled._or(
-            aux="none" if filled.trainable_blocks == 0 or self.regions else "relvit",
+            aux="relvit" if can_guide and (task.is_guided or self._asks_for_aux) else "none",
             epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
             backbone_learning_rate=filled.learning_rate / slower,
         )
+        if filled.aux != "none":
+            filled = filled._or(aux_schedule="adaptive")
         for name in ("concepts", "max_concepts"):
             if not filled.uses_concepts and getattr(self, name) != getattr(Settings, name):
                 raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {filled.aux!r}")
@@ -299,7 +311,8 @@ def names_with(**rules: Any) -> list[str]:
 
 
 def relvit_arguments(settings: Settings) -> dict[str, Any]:
-    return {rule.relvit: getattr(settings, name) for name, rule in DECLARED.items() if rule.relvit}
+    values = {rule.relvit: getattr(settings, name) for name, rule in DECLARED.items()}
+    return {name: value for name, value in values.items() if name and value is not None}
 
 
 def is_given(settings: Settings, name: str, table: Table) -> bool:

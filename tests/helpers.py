@@ -17,8 +17,10 @@ ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 CLASSES = 3
 PHOTO_FLAGS = ["--backbone", "tiny", "--image-size", 32, "--epochs", 2, "--trainable-blocks", 1]
+PHOTO_FLAGS += ["--aux", "relvit"]
 QUESTION_FLAGS = ["--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 2]
 SHORT_FLAGS = ["--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 7, "--batch-size", 12]
+SHORT_FLAGS += ["--aux", "relvit"]
 to_numpy = keras.ops.convert_to_numpy
 
 

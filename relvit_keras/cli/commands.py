@@ -2,17 +2,18 @@
 
 import itertools
 from argparse import Namespace
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from relvit_keras.choices import Inferred
 from relvit_keras.cli import text
 from relvit_keras.data.tables.records import TEST
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import flag_of
 from relvit_keras.errors import InputError
 from relvit_keras.runs.folder import RunFolder
-from relvit_keras.settings import Settings
+from relvit_keras.settings import DECLARED, Settings
 from relvit_keras.tasks.lookup import task_of
 
 
@@ -145,7 +146,10 @@ def compare(arguments: Namespace) -> Outcome:
     from relvit_keras.training.comparison import compare
 
     shared = _settings(arguments)
-    variants = {name: replace(shared, **vars(flags)) for name, flags in arguments.variant}
+    variants = {
+        name: _settings(Namespace(**vars(arguments) | vars(flags)))
+        for name, flags in arguments.variant
+    }
     if len(variants) < len(arguments.variant):
         raise InputError("give each variant a name of its own")
     table = load_table(arguments.table, seed=shared.seed)
@@ -192,7 +196,14 @@ def score(arguments: Namespace) -> Outcome:
 
 def _settings(arguments: Namespace) -> Settings:
     names = [field.name for field in fields(Settings) if field.name in arguments]
-    return Settings(**{name: getattr(arguments, name) for name in names})
+    return Settings(**_asking_for_relvit({name: getattr(arguments, name) for name in names}))
+
+
+def _asking_for_relvit(flags: dict[str, Any]) -> dict[str, Any]:
+    """One of RelViT's flags asks for it even at its default value, which `Settings` can't see."""
+    if "aux" not in flags and any(DECLARED[name].relvit for name in flags):
+        return {"aux_schedule": Inferred("adaptive")} | flags
+    return flags
 
 
 def _without_classes(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

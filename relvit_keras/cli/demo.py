@@ -18,8 +18,8 @@ def prepare_labels(out: Path, quick: bool) -> tuple[Path, Settings]:
         image_size=32,
         epochs=2 if quick else 4,
         learning_rate=1e-2,
-        teacher_momentum=0.99,  # The paper's teacher would say nothing in so short a run.
-        teacher_temperature=0.02,
+        aux="relvit",
+        teacher_temperature=0.02,  # At the paper's, a backbone this small has uniform targets.
         skip_augmentations=_SKIPPED,
     )
     return draw_scenes(out / "scenes", counts, settings.image_size), settings

@@ -15,8 +15,10 @@ from relvit_keras import report, training
 from relvit_keras.data.tables.reading import load_table
 from relvit_keras.data.tables.records import Table
 from relvit_keras.recipes.flags import behave_as_a_command
+from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
 from relvit_keras.settings import Settings
+from relvit_keras.training.comparison import against_the_first, last_epochs_scores
 
 _OUT = "gets tuning/ or test/; default: %(default)s"
 
@@ -64,19 +66,31 @@ class Study:
         self.compare(table, trials)
 
     def compare(self, table: Table, variants: Mapping[str, Settings]) -> None:
-        """Train them with `training.compare`, and print their scores and measurements."""
+        """Train them with `training.compare`, and print their scores and measurements.
+
+        The scores are of each run's best epoch, and then of its last: where the runs keep the
+        probe that they all start from, only the second can tell the variants apart.
+        """
         out = self.flags.out
         result = training.compare(table, variants, out, self.flags.seeds)
         report.plot_comparison(result).savefig(out / "comparison.png", dpi=150)
-        scores = [
-            {"": name}
-            | {split: _cell(found[name]) for split, found in result["splits"].items()}
-            | {"s a run": f"{seconds:.0f}"}
-            for name, seconds in result["seconds"].items()
+        _print_scores("best epoch", result["splits"])
+        runs = {name: [out / name / f"seed-{n}" for n in result["seeds"]] for name in variants}
+        last = {name: [last_epochs_scores(RunFolder(x)) for x in runs[name]] for name in runs}
+        _print_scores("last epoch", against_the_first(last))
+        measured = [
+            {"": name, "s a run": round(result["seconds"][name])} | _measure(runs[name])
+            for name in variants
         ]
-        print(tabulate(scores, "keys", "github", disable_numparse=True), flush=True)
-        measured = [{"": name} | _measure(out / name, result["seeds"]) for name in variants]
-        print("", tabulate(measured, "keys", "github", floatfmt=".2f"), sep="\n")
+        print(tabulate(measured, "keys", "github", floatfmt=".2f"))
+
+
+def _print_scores(title: str, splits: Mapping[str, Mapping[str, Any]]) -> None:
+    rows = [
+        {title: name} | {split: _cell(found[name]) for split, found in splits.items()}
+        for name in next(iter(splits.values()))
+    ]
+    print(tabulate(rows, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
 
 
 def _cell(found: Mapping[str, Any]) -> str:
@@ -87,6 +101,6 @@ def _cell(found: Mapping[str, Any]) -> str:
     return text
 
 
-def _measure(variant: Path, seeds: Sequence[int]) -> dict[str, float]:
-    runs = [report.measure(load_run(variant / f"seed-{seed}")) for seed in seeds]
+def _measure(folders: Sequence[Path]) -> dict[str, float]:
+    runs = [report.measure(load_run(folder)) for folder in folders]
     return {key: mean(run[key] for run in runs) for key in runs[0]}

@@ -1,6 +1,7 @@
 """A linear probe: a classifier's head, fitted to the features of its backbone as it stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ _Array = NDArray[Any]
 _Loss = Callable[[_Array, _Array], tuple[float, _Array]]
 _PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
 _USUAL_PENALTY = 10.0
+_KEPT_FOR_TRAINING = 0.1
 _BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
 _MOST_TARGETS = 30_000_000  # Rows times labels. The fit holds several arrays of this size.
 
@@ -28,6 +30,16 @@ class _Rows(NamedTuple):
     inputs: _Array
     offsets: _Array
     targets: _Array
+
+
+@contextmanager
+def probed(classifier: Any, table: Table, settings: Filled) -> Iterator[None]:
+    """In the block, the head is the probe. After it, the head is ready to train on from there."""
+    fit_probe(classifier, table, settings)
+    yield
+    # Whole, the probe already fits the training rows, which leaves the backbone little to learn.
+    for weight in classifier.scorer.dense.weights:
+        weight.assign(weight.numpy() * _KEPT_FOR_TRAINING)
 
 
 def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:

@@ -1,8 +1,8 @@
 """Recognition: which labels an image has."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
@@ -40,6 +40,7 @@ _log = logging.getLogger(__name__)
 class Recognition(Task):
     name = RECOGNITION
     default_model, default_framing = "classifier", "crop"
+    is_guided = False  # On validation pairs it gained nothing, and took twice as long.
     takes = "takes no questions"
     activation = "sigmoid"
     metric, metric_title, class_metric_title = "map", "mAP", "average precision"
@@ -58,7 +59,7 @@ class Recognition(Task):
             )
         return {
             "trainable_blocks": self._trainable_blocks(
-                settings, 0 if reads_text and settings.aux in (None, "none") else 2
+                settings, 0 if reads_text and not settings._asks_for_aux else 2
             ),
             "batch_size": settings.batch_size or 16,
             "learning_rate": settings.learning_rate or (5e-4 if head == "text" else 3e-3),
@@ -148,8 +149,10 @@ class Recognition(Task):
     def starts_trained(self, model: Any) -> bool:
         return bool(kind_of(model, self.name).class_name and model.head == "text")
 
-    def probe(self, model: Any, table: Table, settings: Filled) -> Callable[[], None] | None:
-        from relvit_keras.tasks.probe import fit_probe
+    def probe(
+        self, model: Any, table: Table, settings: Filled
+    ) -> AbstractContextManager[None] | None:
+        from relvit_keras.tasks.probe import probed
 
         if settings.probe == "off" or not kind_of(model, self.name).class_name:
             return None
@@ -161,7 +164,7 @@ class Recognition(Task):
             return None
         if not model.built:
             model.build((None, settings.image_size, settings.image_size, 3))
-        return partial(fit_probe, model, table, settings) if model.scorer.is_untrained() else None
+        return probed(model, table, settings) if model.scorer.is_untrained() else None
 
     def loss(self, settings: Filled, table: Table) -> Any:
         from relvit_keras.losses import InteractionLoss, SoftmaxLoss

@@ -1,7 +1,8 @@
 """What a kind of problem must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +28,7 @@ class Task(ABC):
 
     Attributes:
         name: As the table of models has it.
+        is_guided: Whether RelViT guides a trainable backbone unasked.
         takes: Ends "a model that ...", in the refusal of another task's query.
         activation: What makes scores of the logits, unless a model or its loss says otherwise.
         metric: The key of the score that chooses an epoch.
@@ -37,6 +39,7 @@ class Task(ABC):
     name: ClassVar[str]
     default_model: ClassVar[str]
     default_framing: ClassVar[str]
+    is_guided: ClassVar[bool] = True
     takes: ClassVar[str]
     activation: ClassVar[str]
     metric: ClassVar[str]
@@ -127,8 +130,10 @@ class Task(ABC):
         """Whether this task model is worth keeping before any update."""
         return False
 
-    def probe(self, model: Any, table: Table, settings: Filled) -> Callable[[], None] | None:
-        """What fits this task model's head to its frozen backbone, if it is to start from that."""
+    def probe(
+        self, model: Any, table: Table, settings: Filled
+    ) -> AbstractContextManager[None] | None:
+        """A block in which the head is fitted to the frozen backbone, if it is to start so."""
         return None
 
     @abstractmethod

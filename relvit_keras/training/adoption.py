@@ -125,7 +125,7 @@ def _without_auxiliary_losses(
         return {}
     if given.aux != "none" and is_given(given, "aux", description.table):
         raise InputError(f"aux {given.aux!r} can't guide this model: {reason}")
-    if given.aux != "none":
+    if given._asks_for_aux or (given.aux is None and task_of(description.table).is_guided):
         _log.info(f"This model trains with no auxiliary loss, as {reason}.")
     return {"aux": "none"}
 

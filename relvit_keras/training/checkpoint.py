@@ -77,17 +77,34 @@ def restore_checkpoint(path: Path, model: keras.Model) -> None:
             variable.assign(file.get_tensor(name).astype(variable.dtype, copy=False))
 
 
+def restore_task_model(path: Path, task_model: keras.Model) -> None:
+    """The last epoch's weights. Among a wrapper's variables, its task model's lie together."""
+    wanted = [list(variable.shape) for variable in task_model.variables]
+    with _open(path) as file:
+        names = _model_names(file)
+        shapes = [file.get_slice(name).get_shape() for name in names]
+        for first in range(len(names)):
+            if shapes[first : first + len(wanted)] == wanted:
+                for variable, name in zip(task_model.variables, names[first:], strict=False):
+                    variable.assign(file.get_tensor(name).astype(variable.dtype, copy=False))
+                return
+    raise InputError(f"{path}: it was saved from a model of another shape")
+
+
 def read_dictionary_writes(path: Path, concepts: int) -> tuple[NDArray[Any], int]:
     """How often each concept was written, and the size of a queue."""
     if not path.exists():
         raise InputError(f"{path}: no such file")
     with _open(path) as file:
-        names = [f"model/{i}" for i in range(sum(key.startswith("model") for key in file.keys()))]  # noqa: SIM118
-        for slots, writes in pairwise(map(file.get_slice, names)):
+        for slots, writes in pairwise(map(file.get_slice, _model_names(file))):
             form = len(slots.get_shape()), writes.get_dtype()[0], writes.get_shape()
             if form == (3, "I", [concepts]):  # No other integers follow a 3-D variable.
                 return writes[:], (slots.get_shape()[0] - 1) // concepts
     raise InputError(f"{path}: it holds no dictionary of {concepts:,} concepts")
+
+
+def _model_names(file: Any) -> list[str]:
+    return [f"model/{i}" for i in range(sum(key.startswith("model") for key in file.keys()))]  # noqa: SIM118
 
 
 def _state(model: keras.Model) -> dict[str, keras.Variable]:

@@ -15,7 +15,7 @@ from relvit_keras.jsonfile import read_json
 from relvit_keras.metrics.paired import paired_difference, spread
 from relvit_keras.metrics.parts import headlines
 from relvit_keras.runs.contents import Contents
-from relvit_keras.runs.evaluation import score_split
+from relvit_keras.runs.evaluation import evaluate, score_split
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
 from relvit_keras.settings import Settings, names_with
@@ -74,7 +74,7 @@ def compare(
         "baseline": baseline,
         "seeds": numbers,
         "seconds": {name: mean(times) for name, times in seconds.items()},
-        "splits": {split: _against(baseline, scores, split) for split in scores[baseline][0]},
+        "splits": against_the_first(scores),
     }
     write_json(Path(out, "comparison.json"), result)
     return result
@@ -115,15 +115,33 @@ def _scores(folder: RunFolder, validation_only: bool) -> dict[str, float]:
     return headlines({VAL: results[VAL]} if validation_only else results)
 
 
-def _against(
-    baseline: str, scores: Mapping[str, list[dict[str, float]]], split: str
-) -> dict[str, dict[str, Any]]:
-    own = {name: [run[split] for run in runs] for name, runs in scores.items()}
-    return {
-        name: spread(values)
-        | ({} if name == baseline else paired_difference(values, own[baseline]))
-        for name, values in own.items()
-    }
+def last_epochs_scores(folder: RunFolder) -> dict[str, float]:
+    """Of a finished run, whichever epoch it kept."""
+    from relvit_keras.training.checkpoint import restore_task_model
+
+    contents = Contents(folder)
+    history, score = folder.read_history(), f"val_{contents.task.metric}"
+    if score not in history[-1] or all(x[score] < history[-1][score] for x in history[:-1]):
+        return _scores(folder, validation_only=False)
+    restore_task_model(folder.checkpoint, contents.model)
+    scores = headlines(evaluate(contents, None))
+    _free_memory()
+    return scores
+
+
+def against_the_first(scores: Mapping[str, list[dict[str, float]]]) -> dict[str, Any]:
+    """From each variant's runs' scores to each split's means and paired differences."""
+    baseline = next(iter(scores))
+
+    def of_split(split: str) -> dict[str, dict[str, Any]]:
+        own = {name: [run[split] for run in runs] for name, runs in scores.items()}
+        return {
+            name: spread(values)
+            | ({} if name == baseline else paired_difference(values, own[baseline]))
+            for name, values in own.items()
+        }
+
+    return {split: of_split(split) for split in scores[baseline][0]}
 
 
 def _free_memory() -> None:

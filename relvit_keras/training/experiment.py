@@ -1,8 +1,8 @@
 """One run in training. `train`, the commands, the studies and the recipes all go through this."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -106,6 +106,7 @@ class Experiment:
         """Check the model against the settings, and return its training and validation batches.
 
         The training batches hold the epochs that are left. With no `val` rows, the second is None.
+        Where the setting `probe` applies, `fit` will first fit the classifier's untrained head.
 
         Args:
             model: As it will train: with any `RelViT` around it, and compiled.
@@ -169,8 +170,9 @@ class Experiment:
             raise InputError("use an Experiment in a `with` block")
         return self._entered
 
-    def _start(self, model: keras.Model, val: Any) -> dict[str, float] | None:
-        """Fit any probe. Returns the logs of epoch 0, if the model is now worth keeping."""
+    @contextmanager
+    def _start(self, model: keras.Model, val: Any) -> Iterator[dict[str, float] | None]:
+        """Gives the logs of epoch 0, if in this block the model is worth keeping."""
         task, task_model = task_of(self._table), wrapping.unwrapped(model)
 
         def scores(prefix: str) -> dict[str, float]:
@@ -178,11 +180,12 @@ class Experiment:
             return {f"{prefix}val_{name}": float(value) for name, value in logs.items()}
 
         has_words = task.starts_trained(task_model)
-        if not (probe := task.probe(task_model, self._table, self.settings)):
-            return scores("") if has_words else None
-        before = scores("words_") if has_words else {}
-        probe()
-        return before | scores("")
+        if probe := task.probe(task_model, self._table, self.settings):
+            before = scores("words_") if has_words else {}
+            with probe:
+                yield before | scores("")
+        else:
+            yield scores("") if has_words else None
 
     def _require_suited(self, description: Description) -> None:
         model, table, relvit = description.model, self._table, description.relvit

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -71,7 +71,7 @@ class RunRecorder(FitWatcher):
         self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
         self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
         self._early_stoppings: list[keras.callbacks.EarlyStopping] = []
-        self._start: Callable[[], Mapping[str, float] | None] = lambda: None
+        self._start: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
         self._found = self._stamp()
         self._place = Place([])
@@ -110,8 +110,8 @@ class RunRecorder(FitWatcher):
             self._take_folder(manifest)
         self._held.enter_context(self._stopper.listening())
         self._saved_at = time.monotonic()
-        if not self._folder.checkpoint.exists() and (start := self._start()) is not None:
-            self._record_start(start)
+        if not self._folder.checkpoint.exists():
+            self._record_start()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._held.close()
@@ -175,10 +175,13 @@ class RunRecorder(FitWatcher):
             _log.info(f"No better {self._score} in {self._settings.patience} epochs.")
             self.model.stop_training = True
 
-    def _record_start(self, figures: Mapping[str, float]) -> None:
+    def _record_start(self) -> None:
         """As epoch 0, which stays the run's model unless a later one does better."""
-        self._place = Place([], start=(start := {"epoch": 0, "seconds": 0.0, **figures}))
-        self._write(start, is_best=True)
+        with self._start() as figures:
+            if figures is None:
+                return
+            self._place = Place([], start=(start := {"epoch": 0, "seconds": 0.0, **figures}))
+            self._write(start, is_best=True)
         _log.info(f"Before training  {_shown(figures)}")
         self._save(self._finite_state())
 

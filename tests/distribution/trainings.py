@@ -13,13 +13,13 @@ import numpy as np
 import relvit_keras as rk
 
 
-def photos(table, optimizer, batch_size=8, accumulate=1, **compiling):
+def photos(table, optimizer, batch_size=8, accumulate=1, schedule="paper", **compiling):
     from tests.helpers import small_backbone
 
     classifier = rk.models.InteractionClassifier(small_backbone(), table.labels)
     # A queue of one leaves no draw, and a fast teacher shows any difference.
     options = {"mode": "relvit+esvit", "symmetric": True, "queue_size": 1, "momentum": 0.5}
-    model = rk.models.RelViT(classifier, len(table.concepts), **options)
+    model = rk.models.RelViT(classifier, len(table.concepts), schedule=schedule, **options)
     metrics = [rk.metrics.MeanAveragePrecision(len(table.labels))]
     model.compile(optimizer, rk.losses.InteractionLoss(), metrics=metrics, **compiling)
     train, val = (
@@ -37,6 +37,10 @@ def clipped(table):
 def accumulated(table):
     optimizer = rk.training.fine_tuning_optimizer(1e-3, 1e-3, 12, accumulate=2)
     return photos(table, keras.optimizers.LossScaleOptimizer(optimizer), 8, 2, jit_compile=True)
+
+
+def adaptive(table):
+    return photos(table, keras.optimizers.SGD(0.1), schedule="adaptive")
 
 
 def uneven(_):

@@ -26,7 +26,9 @@ BACKBONE, REST = slice(2), slice(2, None)
 def relvit(optimizer=None, jit_compile=False, **options):
     keras.utils.set_random_seed(0)
     model = RelViT(functional_model(small_backbone()), CLASSES, queue_size=1, **options)
-    model.compile(optimizer or keras.optimizers.SGD(1.0), InteractionLoss(), jit_compile=jit_compile)
+    model.compile(
+        optimizer or keras.optimizers.SGD(1.0), InteractionLoss(), jit_compile=jit_compile
+    )
     model(INPUTS)
     return model
 

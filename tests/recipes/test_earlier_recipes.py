@@ -51,7 +51,8 @@ def earlier(monkeypatch, tmp_path):
 )
 def test_a_benchmarks_recipe_ends_as_todays_does(script, data, flags, earlier, recipe, downloads):
     earlier(script, downloads[data], *SMOKE, *flags, "--out", "then")
-    recipe(script, data, *SMOKE, *flags, "--out", "now")
+    as_then = ["--factored-loss", "product"] * (script == "hico.py")
+    recipe(script, data, *SMOKE, *flags, *as_then, "--out", "now")
     assert_same_checkpoint(Path("then"), Path("now"))
     assert rk.load_run("then").settings == rk.load_run("now").settings
     assert Path("then/metrics.json").read_text() == Path("now/metrics.json").read_text()
@@ -60,9 +61,8 @@ def test_a_benchmarks_recipe_ends_as_todays_does(script, data, flags, earlier, r
 @slow
 def test_the_recipe_for_photos(earlier, scenes):
     earlier("photos.py", scenes, "--out", "run", *PHOTO_FLAGS)
-    assert_same_checkpoint(
-        Path("run"), train(scenes, Path("now"), *PHOTO_FLAGS, "--exclusive", "off")
-    )
+    as_then = "--exclusive", "off", "--factored-loss", "product", "--aux-schedule", "paper"
+    assert_same_checkpoint(Path("run"), train(scenes, Path("now"), *PHOTO_FLAGS, *as_then))
 
 
 @slow

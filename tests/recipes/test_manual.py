@@ -70,6 +70,7 @@ def assert_follows(command, model):
     if isinstance(model, rk.models.RelViT):
         config = model.get_config()
         assert config["mode"] == flag(command, "aux", "relvit")
+        assert config["schedule"] == "paper"
         assert config["alpha"] == flag(command, "aux-weight", 0.1)
         assert config["queue_size"] == flag(command, "queue-size", 10)
         usual = "uniform" if command.startswith("gqa") else "most_recent"
@@ -122,6 +123,11 @@ def test_hico_has_the_papers_optimizer(build, small_backbones):
     assert (settings.epochs, model.optimizer.weight_decay) == (30, 0)
     expected = [1.5e-4, 1.5e-4, 1.5e-5, 1.5e-5, 1.5e-6]
     assert rates(model, [0, 44, 45, 74, 75]) == pytest.approx(expected)
+
+
+def test_only_the_authors_train_verbs_and_objects_apart(build, small_backbones):
+    commands = "hico.py hico --head factored", "hico.py hico --settings authors"
+    assert [build(one)[0].task_model.factored_loss for one in commands] == ["product", "parts"]
 
 
 def test_authors_settings_yield_to_a_flag(build, small_backbones):

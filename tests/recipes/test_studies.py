@@ -113,12 +113,22 @@ def test_a_table_that_does_not_suit_the_study_is_refused(study, tmp_path, table,
         study("actions", photo_table(tmp_path / "photos.csv", **table))
 
 
+def test_the_study_of_pairs_tunes_on_training_rows_alone(planned, scenes):
+    table, variants = planned("pairs", scenes)
+    assert [one.aux_schedule for one in variants.values()][1:] == ["paper", "adaptive"]
+    tuning, _ = planned("pairs", scenes, "--tune")
+    assert {row.image for row in table.rows("test")}.isdisjoint(r.image for r in tuning.records)
+    assert set(tuning.labels) - {row.labels[0] for row in tuning.rows("train")}
+
+
 def test_the_teachers_settings_reach_the_model(study, monkeypatch):
     def stop(model, *_, **__):
         raise Stopped(model.auxiliary.teacher.momentum, model.auxiliary.temperatures["teacher"])
 
     def guided_first(table, variants, *rest):
-        return compare(table, dict(reversed(variants.items())), *rest)
+        teacher = {"teacher_momentum": 0.99, "teacher_temperature": 0.02}
+        guided = replace(variants["relvit"], **teacher)
+        return compare(table, {"guided": guided} | variants, *rest)
 
     monkeypatch.setattr(keras.Model, "fit", stop)
     monkeypatch.setattr(rk.training, "compare", guided_first)
@@ -135,5 +145,7 @@ def test_a_study_prints_its_scores_and_measurements(study, monkeypatch, capsys):
     monkeypatch.setattr(rk.training, "compare", briefly)
     study("relations", "--seeds", 2)
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("test: unseen", " to +", "same_concept_cosine"))
+    assert all(
+        part in printed for part in ("test: unseen", "last epoch", " to +", "same_concept_cosine")
+    )
     assert Path("runs/relations/test/comparison.png").exists()

@@ -1,0 +1,47 @@
+"""When RelViT trains unasked, and on which schedule."""
+
+import json
+import shutil
+
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.cli.arguments import parse_arguments
+from relvit_keras.cli.commands import _settings
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.training import Settings
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", ("none", None)),
+        ("--aux esvit", ("esvit", "adaptive")),
+        ("--aux-weight 0.2", ("relvit", "adaptive")),
+        ("--queue-size 10", ("relvit", "adaptive")),
+        ("--aux-schedule adaptive", ("relvit", "adaptive")),
+        ("--aux-schedule paper", ("relvit", "paper")),
+        ("--symmetric --trainable-blocks 0", ("none", "adaptive")),
+    ],
+)
+def test_labels_train_with_relvit_only_if_a_flag_asks(scenes, flags, expected):
+    arguments = parse_arguments(["train", str(scenes), "--out", "run", *flags.split()])
+    settings = _settings(arguments).for_table(rk.data.load_table(scenes))
+    assert (settings.aux, settings.aux_schedule) == expected
+
+
+def test_questions_get_it_with_any_trainable_backbone(question_scenes):
+    settings = Settings(backbone="tiny_cnn").for_table(rk.data.load_table(question_scenes))
+    assert (settings.aux, settings.aux_schedule) == ("relvit", "adaptive")
+
+
+def test_a_run_from_before_these_settings_goes_on_as_it_began(photo_run, scenes, tmp_path):
+    folder = RunFolder(shutil.copytree(photo_run, tmp_path / "run"))
+    manifest = json.loads(folder.manifest.read_text())
+    for name in ("aux_schedule", "factored_loss", "probe"):
+        del manifest["settings"][name]
+    folder.manifest.write_text(json.dumps(manifest))
+    table = rk.data.load_table(scenes)
+    found = folder.as_begun(Settings(), table).for_table(table)
+    assert (found.aux, found.aux_schedule) == ("relvit", "paper")
+    assert (found.factored_loss, found.probe) == ("product", "off")
