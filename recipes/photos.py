@@ -34,9 +34,7 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
             settings.backbone, settings.image_size, settings.trainable_blocks
         )
         exclusive = settings.exclusive == "on"  # Every row has one label.
-        classifier = rk.models.InteractionClassifier(
-            backbone, table.labels, exclusive=exclusive, factored_loss=settings.factored_loss
-        )
+        classifier = rk.models.InteractionClassifier(backbone, table.labels, exclusive=exclusive)
         model = rk.models.RelViT(
             classifier, len(table.concepts), mode=settings.aux, schedule="adaptive"
         )

@@ -80,7 +80,7 @@ class Settings:
         choices=("auto", "on", "off"), models=_FOR_LABELS, earlier="off",
     )
     factored_loss: str = setting(
-        "parts", "with sigmoids, train the factored head on each verb and object, or on each pair",
+        "product", "with sigmoids, train a factored head on each pair, or on each verb and object",
         choices=choices.FACTORED_LOSSES, models=_OUR_CLASSIFIERS, init_from="by default",
         earlier="product",
     )

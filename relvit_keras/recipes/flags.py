@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 from typing import Any
 
+from relvit_keras.choices import Inferred
 from relvit_keras.cli.console import show_messages
 from relvit_keras.declaration import add_flag
 from relvit_keras.errors import InputError, require_choice
@@ -104,7 +105,9 @@ class Flags(ArgumentParser):
         behave_as_a_command()
         out = flags.out or Path("runs", self._run_name(flags))
         if authors and flags.settings == "authors":
-            self.set_defaults(**authors)
+            # A stored run that is older than one of these settings resumes without it.
+            newer = [name for name in authors if name in DECLARED and DECLARED[name].earlier]
+            self.set_defaults(**authors | {name: Inferred(authors[name]) for name in newer})
         if flags.smoke:
             # Eight rows divide among two, four or eight devices.
             rows = (8 if flags.distribute else 2) * flags.accumulate

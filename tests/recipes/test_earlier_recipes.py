@@ -1,6 +1,7 @@
 """The recipes of release 0.1.0, which users have copied, against this package."""
 
 import io
+import json
 import runpy
 import subprocess
 import sys
@@ -55,13 +56,17 @@ def test_a_benchmarks_recipe_ends_as_todays_does(script, data, flags, earlier, r
     recipe(script, data, *SMOKE, *flags, *as_then, "--out", "now")
     assert_same_checkpoint(Path("then"), Path("now"))
     assert rk.load_run("then").settings == rk.load_run("now").settings
+    manifest = json.loads(Path("then/run.json").read_text())
+    del manifest["settings"]["factored_loss"]  # As that release wrote it.
+    Path("then/run.json").write_text(json.dumps(manifest))
+    recipe(script, data, *SMOKE, *flags, "--out", "then", "--resume")
     assert Path("then/metrics.json").read_text() == Path("now/metrics.json").read_text()
 
 
 @slow
 def test_the_recipe_for_photos(earlier, scenes):
     earlier("photos.py", scenes, "--out", "run", *PHOTO_FLAGS)
-    as_then = "--exclusive", "off", "--factored-loss", "product", "--aux-schedule", "paper"
+    as_then = "--exclusive", "off", "--aux-schedule", "paper"
     assert_same_checkpoint(Path("run"), train(scenes, Path("now"), *PHOTO_FLAGS, *as_then))
 
 
