@@ -1,9 +1,8 @@
-"""RelViT on a table of labelled photos: what `relvit train` does, as a script to copy and change.
+"""Train on a table of labelled photos: what `relvit train` does, as a script to copy and change.
 
-    python recipes/photos.py stanford40.csv --out runs/actions --image-size 112 --jit on \\
-        --exclusive off
+    python recipes/photos.py photos.csv --out runs/photos --image-size 112
 
-`docs/results.md` has that run's score and time. `KERAS_BACKEND` picks the backend.
+Add `--aux relvit` to train with RelViT. `KERAS_BACKEND` picks the backend.
 """
 
 import argparse
@@ -13,7 +12,7 @@ import keras
 
 import relvit_keras as rk
 
-parser = argparse.ArgumentParser(description="Train RelViT on a table of labelled photos.")
+parser = argparse.ArgumentParser(description="Train a classifier on a table of labelled photos.")
 parser.add_argument("table")
 parser.add_argument("--out", required=True, help="the run folder")
 parser.add_argument("--resume", action="store_true")
