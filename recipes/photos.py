@@ -34,8 +34,9 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
         )
         exclusive = settings.exclusive == "on"  # Every row has one label.
         classifier = rk.models.InteractionClassifier(backbone, table.labels, exclusive=exclusive)
+        schedule = settings.aux_schedule or "adaptive"
         model = rk.models.RelViT(
-            classifier, len(table.concepts), mode=settings.aux, schedule="adaptive"
+            classifier, len(table.concepts), mode=settings.aux, schedule=schedule
         )
         loss: keras.Loss = rk.losses.InteractionLoss()
         activation = "softmax" if exclusive else "sigmoid"

@@ -254,7 +254,14 @@ class Settings:
         return relvit_arguments(self) != relvit_arguments(Settings())
 
     def for_table(self, table: Table) -> Self:
-        """These settings, with the defaults that depend on the table or on each other."""
+        """These settings, with the defaults that depend on the table or on each other.
+
+        This is for a script that builds its own `RelViT`, so an unset `aux` becomes "relvit" if any
+        block trains. `train` and `Experiment` leave RelViT out for labels, unless it is asked for.
+        """
+        return self._filled(table, is_guided=True)
+
+    def _filled(self, table: Table, is_guided: bool) -> Self:
         task = task_of(table)
         filled: Any = self._or(model=task.default_model)
         filled._require_suited(table)
@@ -269,7 +276,7 @@ class Settings:
         slower = {"tiny_cnn": 1, "tiny": 3}.get(self.backbone, 100)
         can_guide = filled.trainable_blocks != 0 and not self.regions
         filled = filled._or(
-            aux="relvit" if can_guide and (task.is_guided or self._asks_for_aux) else "none",
+            aux="relvit" if can_guide and (is_guided or self._asks_for_aux) else "none",
             epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
             backbone_learning_rate=filled.learning_rate / slower,
         )
@@ -301,6 +308,11 @@ DECLARED: dict[str, Declaration] = {
 }
 
 
+def with_defaults(settings: Settings, table: Table) -> Settings:
+    """`for_table`, as the commands and `train` have it."""
+    return settings._filled(table, task_of(table).is_guided)
+
+
 def names_with(**rules: Any) -> list[str]:
     """The settings that are declared so, such as `names_with(resume="free")`."""
     return [
@@ -327,6 +339,9 @@ def is_given(settings: Settings, name: str, table: Table) -> bool:
         is_filled = settings.framing and settings == replace(
             settings.for_table(table), exclusive=settings.exclusive
         )
-        return not is_filled or getattr(replace(settings, **unset).for_table(table), name) != value
+        return not is_filled or all(
+            getattr(fill(replace(settings, **unset), table), name) != value
+            for fill in (Settings.for_table, with_defaults)
+        )
     except InputError:  # The other settings rest on this one.
         return True

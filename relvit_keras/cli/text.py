@@ -10,6 +10,7 @@ from tabulate import tabulate
 from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import some_of
 from relvit_keras.metrics.parts import with_kinds
+from relvit_keras.runs.folder import best_epoch
 
 _Scores = Mapping[str, Mapping[str, Any]]
 
@@ -95,14 +96,15 @@ def start(history: Sequence[Mapping[str, float]], head: str | None) -> str:
     if first["epoch"] or "val_map" not in first:
         return ""
     words, probe = "the labels' words alone", "a linear probe on the frozen backbone"
-    starts = {words: first["words_val_map"]} if "words_val_map" in first else {}
-    starts[words if head == "text" and not starts else probe] = first["val_map"]
-    scores = " and ".join(f"{score:.1f} from {source}" for source, score in starts.items())
-    best = max(history, key=lambda logs: (logs["val_map"], -logs["val_loss"]))
+    starts = {words: first.get("words_val_map"), probe: first.get("probe_val_map")}
+    starts[words if head == "text" and starts[words] is None else probe] = first["val_map"]
+    found = [f"{score:.1f} from {source}" for source, score in starts.items() if score is not None]
+    scores, best = " and ".join(found), best_epoch(history, "val_map")
+    kept = "the better of the two" if len(found) > 1 else "that model"
     verdict = (
-        " No epoch did better, so the run keeps that model."
-        if best is first
-        else f" The run keeps epoch {best['epoch']:.0f}, at {best['val_map']:.1f}."
+        f" The run keeps epoch {best}, at {history[best]['val_map']:.1f}."
+        if best
+        else f" No epoch did better, so the run keeps {kept}."
     )
     return f"Before any epoch, the mAP on val was {scores}." + verdict * bool(epochs)
 
@@ -216,6 +218,11 @@ def comparison(result: Mapping[str, Any]) -> str:
                 findings.append(f"On {split}, {name} needs more seeds to be told from noise.")
             figures = _percent(found["mean"]), _percent(found["sd"])
             rows.append([split, name, *figures, f"{result['seconds'][name]:.0f}", *gap])
+    findings += [
+        f"{count} run(s) of {name} kept the model from before training, which no epoch beat."
+        for name, count in result["kept_epoch_0"].items()
+        if count
+    ]
     metric = {"map": "mAP"}.get(result["metric"], result["metric"])
     header = ["split", "variant", metric, "sd", "s a run", "difference", "95% interval"]
     title = f"Means over {len(result['seeds'])} seed(s), and paired differences from {baseline}."
@@ -237,9 +244,8 @@ def check(report: Mapping[str, Any]) -> str:
             f"{store['bytes'] / 1e6:,.1f} MB of disk."
         )
     if size := report["dictionary"]:
-        subject = "With --aux relvit, the" if store else "RelViT's"
         parts.append(
-            f"{subject} dictionary will take {'at most ' * size['at_most']}"
+            f"With --aux relvit, the dictionary will take {'at most ' * size['at_most']}"
             f"{size['bytes'] / 1e6:,.1f} MB of memory: {size['concepts']:,} concepts x "
             f"{size['queue_size']} images x {size['tokens']} tokens x {size['channels']} channels."
         )

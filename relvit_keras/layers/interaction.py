@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
@@ -56,7 +57,8 @@ class InteractionHead(keras.layers.Layer):
         self.dense.build(input_shape)
 
     def is_untrained(self) -> bool:
-        return bool((self.norm.gamma.numpy() == 1).all())
+        # A linear probe leaves the norm alone.
+        return bool((self.norm.gamma.numpy() == 1).all() and np.ptp(self.dense.bias.numpy()) == 0)
 
     def call(self, features: Tensor) -> Tensor:
         return self.join(self.unit_logits(features))

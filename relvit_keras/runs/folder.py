@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.language.words import split_words
 from relvit_keras.runs.manifest import Manifest, ModelFacts, lacking_settings, read_manifest
 from relvit_keras.runs.rows import is_inside, require_same_rows, row_lines, stored_rows
-from relvit_keras.settings import FIELDS, Settings, is_given, names_with
+from relvit_keras.settings import FIELDS, Settings, is_given, names_with, with_defaults
 from relvit_keras.writing import PARTIAL, replacing, write_json
 
 _LOCK = ".lock"
@@ -104,7 +104,7 @@ class RunFolder:
         """
         if not self.has_progress:  # With nothing to lose, it starts over.
             return False
-        manifest, settings = self.read_manifest(), self.as_begun(given, table).for_table(table)
+        manifest, settings = self.read_manifest(), with_defaults(self.as_begun(given, table), table)
         # Name the cause, not its effect: the seed decides some rows, and rows some settings.
         same_seed = manifest.settings.seed == settings.seed
         moved = same_seed and require_same_rows(self.rows, table, settings)
@@ -154,12 +154,23 @@ class RunFolder:
         except (OSError, msgspec.DecodeError) as error:
             raise InputError(f"{self.history}: {getattr(error, 'strerror', error)}") from error
 
+    def kept_epoch(self, metric: str) -> int:
+        """The epoch that `model.keras` is from; 0 is the model before training."""
+        return best_epoch(self.read_history(), f"val_{metric}")
+
     def known_splits(self) -> dict[tuple[str, ...], str]:
         """Each row's split, by its image's digest and any words. Of several, `train` counts."""
         return {
             (row["sha256"], *split_words(str(row.get("question", "")))): row["split"]
             for row in sorted(stored_rows(self.rows), key=lambda row: row["split"] == TRAIN)
         }
+
+
+def best_epoch(history: Sequence[Mapping[str, float]], score: str) -> int:
+    """Ties go to the lower `val_loss`. With no validation scores it is the last."""
+    if score not in history[-1]:
+        return int(history[-1]["epoch"])
+    return int(max(history, key=lambda logs: (logs[score], -logs["val_loss"]))["epoch"])
 
 
 def _flat(settings: Settings, facts: ModelFacts | None = None) -> dict[str, Any]:

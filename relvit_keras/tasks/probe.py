@@ -22,6 +22,7 @@ _USUAL_PENALTY = 10.0
 _KEPT_FOR_TRAINING = 0.1
 _BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
 _MOST_TARGETS = 30_000_000  # Rows times labels. The fit holds several arrays of this size.
+_MOST_ROWS = 50_000  # And several copies of their features.
 
 
 class _Rows(NamedTuple):
@@ -33,13 +34,17 @@ class _Rows(NamedTuple):
 
 
 @contextmanager
-def probed(classifier: Any, table: Table, settings: Filled) -> Iterator[None]:
+def probed(classifier: Any, table: Table, settings: Filled) -> Iterator[Callable[[], None]]:
     """In the block, the head is the probe. After it, the head is ready to train on from there."""
+
+    def scale(factor: float) -> None:
+        for weight in classifier.scorer.dense.weights:
+            weight.assign(weight.numpy() * factor)
+
     fit_probe(classifier, table, settings)
-    yield
+    yield lambda: scale(0)
     # Whole, the probe already fits the training rows, which leaves the backbone little to learn.
-    for weight in classifier.scorer.dense.weights:
-        weight.assign(weight.numpy() * _KEPT_FOR_TRAINING)
+    scale(_KEPT_FOR_TRAINING)
 
 
 def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
@@ -49,7 +54,7 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
     head, labels = classifier.scorer, classifier.labels
     members = _members(classifier)  # (units, labels)
     trained = multi_hot(table.rows(TRAIN), labels).any(axis=0)
-    is_softmax = settings.exclusive == "on"
+    is_softmax = settings.exclusive == "on" or classifier.head == "text"
 
     def read(split: str) -> _Rows:
         features = np.stack([store[row.image] for row in table.rows(split)]).astype(float)
@@ -66,7 +71,7 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
     kernel, bias = _regress(
         read(TRAIN),
         read(VAL) if VAL in table.splits else None,
-        scipy.sparse.csr_array(members[:, trained] if is_softmax else np.eye(len(members))),
+        members[:, trained] if is_softmax else scipy.sparse.eye_array(members.shape[0]),
         _softmax_loss if is_softmax else _sigmoid_loss(settings.pos_weight),
     )
     head.dense.kernel.assign(kernel.astype(np.float32))
@@ -76,17 +81,18 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
 def _affordable(table: Table, seed: int) -> Table:
     """A draw of its training and validation rows, if they are too many."""
     rows = [row for row in table.records if row.split in (TRAIN, VAL)]
-    drawn = np.random.default_rng(seed).permutation(len(rows))[: _MOST_TARGETS // len(table.labels)]
+    most = min(_MOST_ROWS, _MOST_TARGETS // len(table.labels))
+    drawn = np.random.default_rng(seed).permutation(len(rows))[:most]
     return Table(table.source, tuple(rows[index] for index in sorted(drawn)))
 
 
-def _members(classifier: Any) -> _Array:
+def _members(classifier: Any) -> Any:
     place = {name: index for index, name in enumerate(classifier.scorer.unit_names())}
-    members = np.zeros((len(place), len(classifier.labels)), np.float32)
+    members = scipy.sparse.lil_array((len(place), len(classifier.labels)))
     for column, label in enumerate(classifier.labels):
         parts = [label] if classifier.head == "flat" else parts_of(label)
         members[[place[part] for part in parts], column] = 1
-    return members
+    return members.tocsr()
 
 
 def _regress(train: _Rows, val: _Rows | None, members: Any, loss: _Loss) -> tuple[_Array, _Array]:

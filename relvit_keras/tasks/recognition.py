@@ -1,7 +1,7 @@
 """Recognition: which labels an image has."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -35,12 +35,13 @@ from relvit_keras.tasks.predictor import Predictor, image_batches
 from relvit_keras.tasks.task import Outputs, Task
 
 _log = logging.getLogger(__name__)
+_MOST_LABELS_PROBED = 2000  # With more, the rows that the probe can hold are too few for each.
 
 
 class Recognition(Task):
     name = RECOGNITION
     default_model, default_framing = "classifier", "crop"
-    is_guided = False  # On validation pairs it gained nothing, and took twice as long.
+    is_guided = False  # On validation pairs it gained nothing, and took nearly twice as long.
     takes = "takes no questions"
     activation = "sigmoid"
     metric, metric_title, class_metric_title = "map", "mAP", "average precision"
@@ -151,7 +152,7 @@ class Recognition(Task):
 
     def probe(
         self, model: Any, table: Table, settings: Filled
-    ) -> AbstractContextManager[None] | None:
+    ) -> AbstractContextManager[Callable[[], None]] | None:
         from relvit_keras.tasks.probe import probed
 
         if settings.probe == "off" or not kind_of(model, self.name).class_name:
@@ -159,7 +160,8 @@ class Recognition(Task):
         is_pretrained = not (settings.backbone in UNTRAINED or settings.backbone.startswith(OWN))
         # On a frozen backbone, the text head's epochs are themselves a probe.
         is_redundant = model.head == "text" and settings.trainable_blocks == 0
-        is_usual = is_pretrained and not (is_redundant or settings.recipe)
+        can_be_kept = VAL in table.splits and len(table.labels) <= _MOST_LABELS_PROBED
+        is_usual = is_pretrained and can_be_kept and not (is_redundant or settings.recipe)
         if not ((settings.probe == "on" or is_usual) and settings.epochs):
             return None
         if not model.built:
@@ -252,16 +254,19 @@ def _trained_labels(table: Table) -> set[str]:
 
 
 def _exclusive(settings: Filled, table: Table, head: str | None) -> str:
-    has_weight, exclusive = settings.pos_weight != POS_WEIGHT, settings.exclusive
+    of_sigmoids = ["pos_weight"] * (settings.pos_weight != POS_WEIGHT)
+    if settings.factored_loss == "parts" and not isinstance(settings.factored_loss, Inferred):
+        of_sigmoids.append("factored_loss")
+    exclusive = settings.exclusive
     if exclusive is None or isinstance(exclusive, Inferred):
-        one_each = not has_weight and all(len(row.labels) == 1 for row in table.records)
+        one_each = not of_sigmoids and all(len(row.labels) == 1 for row in table.records)
         exclusive = Inferred("on" if head == "text" or one_each else "off")
     if head == "text" and exclusive == "off":
         raise InputError(
             "the text head ranks by a softmax over the labels, so exclusive can't be off"
         )
-    if exclusive == "on" and has_weight:
-        raise InputError("pos_weight is a setting of the sigmoids' loss; not of a softmax's")
+    if exclusive == "on" and of_sigmoids:
+        raise InputError(f"{of_sigmoids[0]} is a setting of the sigmoids' loss; not of a softmax's")
     return cast(str, exclusive)
 
 

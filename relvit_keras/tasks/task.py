@@ -1,7 +1,7 @@
 """What a kind of problem must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -132,8 +132,11 @@ class Task(ABC):
 
     def probe(
         self, model: Any, table: Table, settings: Filled
-    ) -> AbstractContextManager[None] | None:
-        """A block in which the head is fitted to the frozen backbone, if it is to start so."""
+    ) -> AbstractContextManager[Callable[[], None]] | None:
+        """A block in which the head is fitted to the frozen backbone, if it is to start so.
+
+        It gives a function that undoes the fit.
+        """
         return None
 
     @abstractmethod

@@ -15,7 +15,7 @@ from relvit_keras.data.tables.records import TRAIN, VAL, Table, locate
 from relvit_keras.errors import InputError
 from relvit_keras.models import wrapping
 from relvit_keras.models.files import is_own
-from relvit_keras.settings import Settings, is_given
+from relvit_keras.settings import Settings, is_given, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training.description import RATES, Description, constant_rate
 from relvit_keras.training.outputs import expected_by
@@ -138,7 +138,7 @@ def _gives_tokens(backbone: keras.Layer, size: int) -> bool:
 def _with_one_rate(given: Settings, table: Table) -> Settings:
     if is_given(given, "backbone_learning_rate", table):
         raise InputError("backbone_learning_rate is given, but the model names no backbone")
-    return replace(given, backbone_learning_rate=given.for_table(table).learning_rate)
+    return replace(given, backbone_learning_rate=with_defaults(given, table).learning_rate)
 
 
 def _loss_for(model: keras.Model, last: str | None) -> keras.Loss | None:

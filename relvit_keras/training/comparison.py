@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from relvit_keras.backbones.siglip.family import has_text_tower
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
@@ -18,7 +19,7 @@ from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.evaluation import evaluate, score_split
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
-from relvit_keras.settings import Settings, names_with
+from relvit_keras.settings import Settings, names_with, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training.launch import launch
 from relvit_keras.writing import write_json
@@ -53,11 +54,15 @@ def compare(
     """
     _require_comparable(table, variants, seeds)
     numbers = [next(iter(variants.values())).seed + step for step in range(seeds)]
-    # A comparison that an earlier release began goes on as it began, in every run.
+    # A comparison that an earlier release began goes on as it began, but for what it could not run.
     first = RunFolder(Path(out, next(iter(variants)), f"seed-{numbers[0]}"))
-    variants = {name: first.as_begun(settings, table) for name, settings in variants.items()}
+    variants = {
+        name: settings if has_text_tower(settings.backbone) else first.as_begun(settings, table)
+        for name, settings in variants.items()
+    }
     scores: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
     seconds: dict[str, list[float]] = {name: [] for name in variants}
+    untrained, metric = dict.fromkeys(variants, 0), task_of(table).metric
     for seed in numbers:
         for name, settings in variants.items():
             _log.info(f"{name}, seed {seed}")
@@ -66,14 +71,16 @@ def compare(
             launch(table, seeded, folder.path, resume=True, skip_bad_images=skip_bad_images)
             scores[name].append(_scores(folder, validation_only))
             seconds[name].append(sum(epoch["seconds"] for epoch in folder.read_history()))
+            untrained[name] += folder.kept_epoch(metric) == 0
             _free_memory()
 
     baseline = next(iter(variants))
     result = {
-        "metric": task_of(table).metric,
+        "metric": metric,
         "baseline": baseline,
         "seeds": numbers,
         "seconds": {name: mean(times) for name, times in seconds.items()},
+        "kept_epoch_0": untrained,
         "splits": against_the_first(scores),
     }
     write_json(Path(out, "comparison.json"), result)
@@ -87,7 +94,7 @@ def _require_comparable(table: Table, variants: Mapping[str, Settings], seeds: i
         if not re.fullmatch(r"\w[\w+.-]*", name) or name.startswith("comparison."):
             raise InputError(f"a variant's name is also a folder's; {name!r} won't do")
     table.rows(TRAIN)
-    filled = {name: settings.for_table(table) for name, settings in variants.items()}
+    filled = {name: with_defaults(settings, table) for name, settings in variants.items()}
     # These decide which rows each update sees, and how many updates there are.
     for setting in names_with(compare="equal"):
         values = {name: getattr(settings, setting) for name, settings in filled.items()}
@@ -120,8 +127,7 @@ def last_epochs_scores(folder: RunFolder) -> dict[str, float]:
     from relvit_keras.training.checkpoint import restore_task_model
 
     contents = Contents(folder)
-    history, score = folder.read_history(), f"val_{contents.task.metric}"
-    if score not in history[-1] or all(x[score] < history[-1][score] for x in history[:-1]):
+    if folder.kept_epoch(contents.task.metric) == folder.read_history()[-1]["epoch"]:
         return _scores(folder, validation_only=False)
     restore_task_model(folder.checkpoint, contents.model)
     scores = headlines(evaluate(contents, None))

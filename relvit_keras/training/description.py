@@ -22,7 +22,7 @@ from relvit_keras.models import RelViT, RUBi, wrapping
 from relvit_keras.models.backbone import Backbone
 from relvit_keras.models.files import own_classes
 from relvit_keras.runs.manifest import ModelFacts
-from relvit_keras.settings import DECLARED, Settings, is_given
+from relvit_keras.settings import DECLARED, Settings, is_given, with_defaults
 from relvit_keras.tasks.answering import anchored
 from relvit_keras.tasks.lookup import task_of, task_of_kind
 from relvit_keras.tasks.models import kind_of
@@ -82,7 +82,7 @@ class Description:
             del values["trainable_blocks"]  # It was frozen after `RelViT` was made.
         if self.model.compiled:
             values |= self.of_loss(self.model.loss) | self.of_optimizer(self.model.optimizer)
-        return replace(self.given.for_table(self.table), **self.checked(values))
+        return replace(with_defaults(self.given, self.table), **self.checked(values))
 
     def checked(self, values: _Values) -> _Values:
         if problems := [
@@ -96,7 +96,7 @@ class Description:
 
     def facts(self, settings: Settings) -> ModelFacts:
         """`settings` are those that `settings()` returned."""
-        model, filled = self.task_model, self.given.for_table(self.table)
+        model, filled = self.task_model, with_defaults(self.given, self.table)
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         activation: Any = activation_for(model, self.model.loss, usual_activation(settings))
         covered = {declared.relvit for declared in DECLARED.values()}

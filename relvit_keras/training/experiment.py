@@ -17,7 +17,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
 from relvit_keras.runs.folder import RunFolder
-from relvit_keras.settings import Settings
+from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.batches import batches
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.sources import source_of
@@ -62,7 +62,7 @@ class Experiment:
     ) -> None:
         self._folder, self._table, self._resume = folder, table, resume
         self._given = RunFolder(Path(folder)).as_begun(settings or Settings(), table)
-        self.settings: Any = self._given.for_table(table)
+        self.settings: Any = with_defaults(self._given, table)
         self.is_first = True
         self._entered: RunRecorder | None = None
 
@@ -175,17 +175,21 @@ class Experiment:
         """Gives the logs of epoch 0, if in this block the model is worth keeping."""
         task, task_model = task_of(self._table), wrapping.unwrapped(model)
 
-        def scores(prefix: str) -> dict[str, float]:
+        def scores() -> dict[str, float]:
             logs = {} if val is None else model.evaluate(val, verbose=0, return_dict=True)
-            return {f"{prefix}val_{name}": float(value) for name, value in logs.items()}
+            return {f"val_{name}": float(value) for name, value in logs.items()}
 
-        has_words = task.starts_trained(task_model)
-        if probe := task.probe(task_model, self._table, self.settings):
-            before = scores("words_") if has_words else {}
-            with probe:
-                yield before | scores("")
-        else:
-            yield scores("") if has_words else None
+        words = scores() if task.starts_trained(task_model) else None
+        if not (probe := task.probe(task_model, self._table, self.settings)):
+            yield words
+            return
+        with probe as discard:
+            fitted, score = scores(), f"val_{task.metric}"
+            if words and words[score] > fitted[score]:
+                discard()
+                yield words | {f"probe_{name}": value for name, value in fitted.items()}
+            else:
+                yield {f"words_{name}": value for name, value in (words or {}).items()} | fitted
 
     def _require_suited(self, description: Description) -> None:
         model, table, relvit = description.model, self._table, description.relvit

@@ -14,7 +14,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import Run
-from relvit_keras.settings import DECLARED, Settings, is_given
+from relvit_keras.settings import DECLARED, Settings, is_given, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.models import MODELS
 from relvit_keras.tasks.tables import table_warnings
@@ -124,14 +124,15 @@ def _checked(
     table: Table, given: Settings, out: Path, skip_bad_images: bool, parts: Parts
 ) -> Table:
     """The rows to train on, with their concepts. The cheapest checks come first."""
-    task, settings = task_of(table), given.for_table(table)
+    begun = RunFolder(out).as_begun(given, table)
+    task, settings = task_of(table), with_defaults(begun, table)
     # It refuses a size that doesn't suit. Another run's backbone is in its model, not at its name.
     is_named = not (settings.init_from or parts.brings_weights)
     shape = token_shape(settings.backbone, settings.image_size) if is_named else None
     require_room(table, settings, shape)
     task.require_ready(table, settings)
     table = require_trainable(table, skip_bad_images=skip_bad_images)
-    settings = given.for_table(table)
+    settings = with_defaults(begun, table)
     table = task.with_concepts(table, settings)
     require_room(table, settings, shape)
     RunFolder(out).require_same(table, given)

@@ -11,7 +11,7 @@ from relvit_keras.data.tables.reading import load_table
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.limits import require_dictionary_fits
-from relvit_keras.settings import Settings
+from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.sources import StoredEmbeddings, StoredFeatures, source_of
 from relvit_keras.tasks.tables import table_warnings
@@ -55,7 +55,7 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             "warnings": table_warnings(table),
         }
         if not report["problems"]:
-            settings = settings.for_table(table)
+            settings = with_defaults(settings, table)
             report["warnings"] += task_of(table).cut_warnings(table, settings)
             task_of(table).require_ready(table, settings)
         shape = token_shape(settings.backbone, settings.image_size)

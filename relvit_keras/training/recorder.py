@@ -20,9 +20,9 @@ from relvit_keras.data.tables.records import VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.models.wrapping import built_inputs, square_side, unwrapped
 from relvit_keras.progress import progress
-from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.folder import RunFolder, best_epoch
 from relvit_keras.runs.manifest import Manifest, new_manifest
-from relvit_keras.settings import Settings
+from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training import checkpoint
 from relvit_keras.training.checkpoint import Place
@@ -63,7 +63,7 @@ class RunRecorder(FitWatcher):
         super().__init__()
         self._folder = RunFolder(Path(folder))
         self._table, self._given = table, self._folder.as_begun(settings, table)
-        self._settings = self._given.for_table(table)
+        self._settings = with_defaults(self._given, table)
         self._score = f"val_{task_of(table).metric}"
         self._folder.require_free(table, resume)
         self._images_moved = self._folder.require_same(table, settings)
@@ -278,12 +278,14 @@ class RunRecorder(FitWatcher):
         """From 0, or -1 for the model before training."""
         if VAL not in self._table.splits:
             return len(self._place.history) - 1
-        best = max(self._whole_history(), key=lambda logs: (logs[self._score], -logs["val_loss"]))
-        return int(best["epoch"]) - 1
+        return best_epoch(self._whole_history(), self._score) - 1
 
     def _out_of_patience(self) -> bool:
+        """Epoch 0 does not count: the first epochs start below the probe, while they improve."""
         patience, history = self._settings.patience, self._place.history
-        return bool(patience and history and len(history) - 1 - self._best_epoch() >= patience)
+        if not (patience and history and VAL in self._table.splits):
+            return False
+        return len(history) - best_epoch(history, self._score) >= patience
 
 
 def _shown(figures: Mapping[str, float]) -> str:

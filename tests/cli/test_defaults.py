@@ -9,6 +9,7 @@ import relvit_keras as rk
 from relvit_keras.cli.arguments import parse_arguments
 from relvit_keras.cli.commands import _settings
 from relvit_keras.runs.folder import RunFolder
+from relvit_keras.settings import with_defaults
 from relvit_keras.training import Settings
 
 
@@ -26,13 +27,20 @@ from relvit_keras.training import Settings
 )
 def test_labels_train_with_relvit_only_if_a_flag_asks(scenes, flags, expected):
     arguments = parse_arguments(["train", str(scenes), "--out", "run", *flags.split()])
-    settings = _settings(arguments).for_table(rk.data.load_table(scenes))
+    settings = with_defaults(_settings(arguments), rk.data.load_table(scenes))
     assert (settings.aux, settings.aux_schedule) == expected
 
 
 def test_questions_get_it_with_any_trainable_backbone(question_scenes):
-    settings = Settings(backbone="tiny_cnn").for_table(rk.data.load_table(question_scenes))
+    settings = with_defaults(Settings(backbone="tiny_cnn"), rk.data.load_table(question_scenes))
     assert (settings.aux, settings.aux_schedule) == ("relvit", "adaptive")
+
+
+def test_the_loss_on_the_parts_asks_for_sigmoids(scenes):
+    table = rk.data.load_table(scenes)
+    assert with_defaults(Settings(factored_loss="parts"), table).exclusive == "off"
+    with pytest.raises(rk.InputError, match="factored_loss is a setting of the sigmoids"):
+        with_defaults(Settings(factored_loss="parts", exclusive="on"), table)
 
 
 def test_a_run_from_before_these_settings_goes_on_as_it_began(photo_run, scenes, tmp_path):
@@ -42,6 +50,6 @@ def test_a_run_from_before_these_settings_goes_on_as_it_began(photo_run, scenes,
         del manifest["settings"][name]
     folder.manifest.write_text(json.dumps(manifest))
     table = rk.data.load_table(scenes)
-    found = folder.as_begun(Settings(), table).for_table(table)
+    found = with_defaults(folder.as_begun(Settings(), table), table)
     assert (found.aux, found.aux_schedule) == ("relvit", "paper")
     assert (found.factored_loss, found.probe) == ("product", "off")

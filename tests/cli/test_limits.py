@@ -64,7 +64,7 @@ def test_settings(tmp_path, flag, most):
 
 
 def test_dictionary(tmp_path):
-    errors = refusal(tmp_path, classes(1000), "--backbone", "pvt_v2_b2")
+    errors = refusal(tmp_path, classes(1000), "--backbone", "pvt_v2_b2", "--aux", "relvit")
     assert "would take 1.0 GB, and as much again" in errors and "--dictionary-dtype" in errors
 
 

@@ -63,6 +63,20 @@ def test_a_benchmarks_recipe_ends_as_todays_does(script, data, flags, earlier, r
     assert Path("then/metrics.json").read_text() == Path("now/metrics.json").read_text()
 
 
+def test_the_recipe_for_photos_still_trains_with_relvit_unasked_and_resumes(earlier, scenes):
+    command = "photos.py", scenes, "--out", "run", *SMALL, "--epochs", 1
+    earlier(*command)
+    manifest = json.loads(Path("run/run.json").read_text())
+    assert manifest["settings"]["aux"] == "relvit"
+    del manifest["model"]  # As that release wrote it.
+    for name in ("exclusive", "aux_schedule", "factored_loss", "probe"):
+        del manifest["settings"][name]
+    Path("run/run.json").write_text(json.dumps(manifest))
+    Path("run/metrics.json").unlink()
+    earlier(*command, "--resume")
+    assert Path("run/metrics.json").exists()
+
+
 @slow
 def test_the_recipe_for_photos(earlier, scenes):
     earlier("photos.py", scenes, "--out", "run", *PHOTO_FLAGS)

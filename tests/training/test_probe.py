@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
@@ -19,7 +20,7 @@ from relvit_keras.training import Settings
 from relvit_keras.training.checkpoint import restore_task_model
 from relvit_keras.training.comparison import last_epochs_scores
 from tests.backbones.checkpoints import save_checkpoint
-from tests.helpers import assert_all_close, to_numpy, values
+from tests.helpers import assert_all_close, assert_same_checkpoint, to_numpy, values
 
 SMALL = Settings(backbone="tiny_cnn", image_size=16)
 
@@ -131,13 +132,56 @@ def test_a_pretrained_backbone_gets_one_unasked(relvit, scenes, pretrained, tmp_
     command = "train", scenes, "--out", tmp_path, *pretrained, "--epochs", 1
     assert "from a linear probe" in relvit(*command)
     assert [logs["epoch"] for logs in history(tmp_path)] == [0, 1]
-    assert "Before training" not in relvit(*command, "--resume")
 
 
-def test_a_text_head_is_scored_before_its_probe_too(relvit, scenes, tmp_path):
+@pytest.mark.parametrize("lost", [[], ["checkpoint.safetensors"]])
+def test_a_run_that_stops_after_its_probe_ends_as_if_it_had_not(scenes, tmp_path, lost):
+    class Failing(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            raise ZeroDivisionError
+
+    settings, run = replace(SMALL, probe="on", epochs=1), tmp_path / "stopped"
+    with pytest.raises(ZeroDivisionError):
+        rk.train(scenes, run, settings, callbacks=[Failing()])
+    for name in lost:
+        (run / name).unlink()
+    rk.train(scenes, run, settings, resume=True)
+    rk.train(scenes, tmp_path / "whole", settings)
+    assert_same_checkpoint(run, tmp_path / "whole")
+    assert [logs["epoch"] for logs in history(run)] == [0, 1]
+
+
+def test_a_head_that_is_a_probe_is_not_fitted_again(scenes):
+    table = rk.data.load_table(scenes)
+    model = rk.models.InteractionClassifier(rk.backbones.from_preset("tiny_cnn", 16), table.labels)
+    fit_probe(model, table, settings := replace(SMALL, probe="on").for_table(table))
+    assert task_of(table).probe(model, table, settings) is None
+
+
+def test_patience_is_not_spent_on_epochs_that_improve_below_the_probe(scenes, tmp_path):
+    class Climbing(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs["val_map"] = [1, 2, 0, 3][epoch]
+
+    settings = replace(SMALL, probe="on", epochs=4, patience=1)
+    rk.train(scenes, tmp_path, settings, callbacks=[Climbing()])
+    assert [logs["epoch"] for logs in history(tmp_path)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("spoiled", "other"), [(False, "words"), (True, "probe")])
+def test_a_text_head_starts_as_the_better_of_its_words_and_its_probe(
+    relvit, scenes, tmp_path, monkeypatch, spoiled, other
+):
+    def fitted_to_val(classifier, table, settings):
+        rows = tuple(replace(row, split="train") for row in table.rows("val"))
+        fit_probe(classifier, replace(table, records=rows), settings)
+        kernel = classifier.scorer.dense.kernel
+        kernel.assign(kernel * (-1 if spoiled else 1))
+
+    monkeypatch.setattr("relvit_keras.tasks.probe.fit_probe", fitted_to_val)
     save_checkpoint("siglip", folder := tmp_path / "siglip")
     flags = "--backbone", folder, "--image-size", 32, "--trainable-blocks", 1, "--epochs", 1
     printed = relvit("train", scenes, "--out", tmp_path / "run", *flags)
     assert "from the labels' words alone and" in printed and "from a linear probe" in printed
     start = history(tmp_path / "run")[0]
-    assert start["val_loss"] != start["words_val_loss"]
+    assert start["val_map"] > start[f"{other}_val_map"]
