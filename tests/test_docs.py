@@ -48,7 +48,7 @@ def test_readme_example(scenes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     settings = rk.load_run("runs/mine").settings
-    assert (settings.backbone, settings.trainable_blocks, settings.aux) == ("tiny_cnn", 2, "relvit")
+    assert (settings.backbone, settings.trainable_blocks, settings.aux) == ("tiny_cnn", 2, "none")
     assert (tmp_path / "savedmodels/mine/1/saved_model.pb").exists()
 
 

@@ -119,9 +119,11 @@ def test_regions_of_zeros_are_padding(kind):
     ids=["LRCapsule", "MCAN", "RoutedMCAN"],
 )
 def test_trains_inside_relvit_and_loads(kind, dtype, rubi, tmp_path):
+    keras.utils.set_random_seed(0)  # The backbone is made before `tiny` seeds.
     task = tiny(kind, small_backbone(dtype=dtype), dtype=dtype)
     model = RelViT(RUBi(task) if rubi else task, num_concepts=3)
-    model.compile(keras.optimizers.SGD(0.1), AnswerLoss(), auto_scale_loss=False)
+    # Unclipped, the first step can be so large that six do not undo it.
+    model.compile(keras.optimizers.SGD(0.2, clipnorm=1.0), AnswerLoss(), auto_scale_loss=False)
     x = batch(task, **IMAGES)
     history = model.fit(x, TARGETS, epochs=6, verbose=0).history
     assert history["task_loss"][-1] < history["task_loss"][0]

@@ -27,7 +27,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 def odd_run(scenes, tmp_path_factory):
     table = scenes.with_name("odd.csv")
     table.write_text(scenes.read_text().replace("box", HOSTILE), encoding="utf-8")
-    flags = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1
+    flags = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1, "--aux", "relvit"
     return train(table, tmp_path_factory.mktemp("runs") / "odd", *flags)
 
 

@@ -61,6 +61,7 @@ def train(kind, table, out, fatal=0):
     else:
         model, parts = Net(12), {"backbone": "eyes"}
         settings |= {"image_size": 16, "backbone_learning_rate": 3e-3, "framing": "pad"}
+        settings["aux"] = "relvit"
     settings, callbacks = rk.training.Settings(**settings), [Killer(int(fatal))]
     return rk.train(table, out, settings, model=model, callbacks=callbacks, resume=True, **parts)
 

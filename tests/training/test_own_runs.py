@@ -156,7 +156,7 @@ def test_with_no_model_it_does_what_the_command_does(untouched, scenes, tmp_path
 
 
 def test_an_own_backbone_gets_the_packages_head(scenes, tmp_path):
-    settings = Settings(image_size=16, pooling="mean", **BRIEF)
+    settings = Settings(image_size=16, pooling="mean", aux="relvit", **BRIEF)
     run = rk.train(scenes, tmp_path, settings, backbone=own_script.eyes())
     assert (type(run.model), run.model.pooling) == (rk.models.InteractionClassifier, "mean")
     assert (run.settings.backbone, run.settings.aux) == (
