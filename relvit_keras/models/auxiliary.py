@@ -28,6 +28,7 @@ class AuxiliaryTasks(keras.layers.Layer):
         terms: The losses, as (source, scope): see `choices.MODES`.
         dictionary: Needed where a source is `"concept"`.
         temperatures: For `"teacher"`, and for the student in each scope.
+        keeps_statistics: The student's view leaves batch norm's moving statistics as they were.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class AuxiliaryTasks(keras.layers.Layer):
         symmetric: bool,
         momentum: float,
         seed: int | None,
+        keeps_statistics: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -45,6 +47,7 @@ class AuxiliaryTasks(keras.layers.Layer):
         self.dictionary = dictionary
         self.temperatures = dict(temperatures)
         self.symmetric = symmetric
+        self.keeps_statistics = keeps_statistics
         self.heads = {
             scope: ProjectionHead(dtype=self.dtype_policy, name=f"{scope}_projection_head")
             for scope in sorted({scope for _, scope in terms})
@@ -91,7 +94,7 @@ class AuxiliaryTasks(keras.layers.Layer):
         if self.symmetric:  # Both directions as one batch, whose mean is their average.
             first, second = ops.concatenate([first, second]), ops.concatenate([second, first])
 
-        student = as_tokens(backbone(second, training=True))  # (B, N, C)
+        student = self._student_tokens(backbone, second)  # (B, N, C)
         with self._as_teacher(backbone):
             own = ops.stop_gradient(as_tokens(backbone(first, training=False)))
         targets = {"view": own}
@@ -125,6 +128,15 @@ class AuxiliaryTasks(keras.layers.Layer):
         move = partial(self._move_centers, _CENTER_MOMENTUM ** (1 / parts))
         backend.devices.with_whole_batch(move, ops.stack(by_row, axis=1))
         return sum(losses)
+
+    def _student_tokens(self, backbone: keras.Layer, view: Tensor) -> Tensor:
+        # A view is brighter, darker or more blurred than the images that the model will be given.
+        kept = _statistics(backbone) if self.keeps_statistics else set()
+        before = [(w, ops.copy(w.value)) for w in backbone.weights if id(w) in kept]
+        tokens = as_tokens(backbone(view, training=True))
+        for weight, value in before:
+            weight.assign(value)
+        return tokens
 
     def _as_teacher(self, backbone: keras.Layer) -> keras.StatelessScope:
         return self.teacher.standing_in_for(self.student_weights(backbone), backbone.variables)

@@ -47,7 +47,8 @@ class RelViT(backend.Steps):
         alpha: The weight of the auxiliary losses.
         schedule: `"paper"` applies them in full from the first update. `"adaptive"` suits short
             runs: it warms up their heads, keeps their gradient on the backbone under the task's,
-            and fits the teacher's momentum to the length of `fit`, unless you change `momentum`.
+            keeps the views out of batch norm's moving statistics, and fits the teacher's momentum
+            to the length of `fit`, unless you change `momentum`.
         global_loss: False leaves out the loss on max-pooled tokens.
         local_loss: False leaves out the loss on matched tokens.
         symmetric: Also swap the student's view with the teacher's, and average.
@@ -152,6 +153,7 @@ class RelViT(backend.Steps):
             symmetric,
             momentum,
             seed=None if seed is None else seed + 1,
+            keeps_statistics=schedule == "adaptive",
             dtype=self.dtype_policy,
             name="auxiliary",
         )

@@ -79,6 +79,26 @@ def test_then_their_gradient_is_held_under_the_tasks(apart, alpha, scaled, compi
     assert_all_close(gradients(model)[BACKBONE], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow_on("torch"))]
+)
+def test_batch_norm_learns_its_statistics_from_the_images_and_not_the_views(compiled):
+    def mean_after_a_step(schedule):
+        images = keras.Input(INPUTS["image"].shape[1:])
+        norm = keras.layers.BatchNormalization(momentum=0.5)
+        backbone = keras.Model(images, keras.layers.Conv2D(8, 4, 4)(norm(images)), name="backbone")
+        model = RelViT(functional_model(backbone), CLASSES, queue_size=1, schedule=schedule)
+        model.compile("sgd", InteractionLoss(), jit_compile=compiled)
+        with quick_compiler():
+            model.train_on_batch(INPUTS, LABELS)
+        return values([norm.moving_mean])[0]
+
+    of_images = 0.5 * INPUTS["image"].mean(axis=(0, 1, 2))
+    of_both = 0.5 * of_images + 0.5 * INPUTS["views"][:, 1].mean(axis=(0, 1, 2))
+    assert mean_after_a_step("adaptive") == pytest.approx(of_images, rel=1e-4)
+    assert mean_after_a_step("paper") == pytest.approx(of_both, rel=1e-4)
+
+
 class FirstStep(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         self.model.stop_training = True
