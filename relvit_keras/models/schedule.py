@@ -14,7 +14,7 @@ from relvit_keras.choices import TEACHER_MOMENTUM, USUAL_UPDATES
 
 _log = logging.getLogger(__name__)
 _WARM_UP = 0.15  # Of the run's updates.
-_MOST_OF_TASK = 0.3  # Of the norm of the task's gradient.
+_MOST_OF_TASK = 0.1  # Of the norm of the task's gradient.
 _TEACHER_MEMORY = 0.1  # Of the run's updates.
 _LEAST_MOMENTUM = 0.9
 _UNIFORM = 0.97  # Of a uniform target's entropy.

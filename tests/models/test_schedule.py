@@ -70,7 +70,7 @@ def test_at_first_the_auxiliary_losses_train_only_their_heads(apart):
 )
 def test_then_their_gradient_is_held_under_the_tasks(apart, alpha, scaled, compiled):
     task, auxiliary = (part[BACKBONE] for part in apart)
-    most = 0.3 * norm(task) / norm(auxiliary)
+    most = 0.1 * norm(task) / norm(auxiliary)
     assert 1e-4 < most < 1  # So that the larger alpha is held back, and the smaller is not.
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0)) if scaled else None
     model = relvit(optimizer, compiled, schedule="adaptive", alpha=alpha)
