@@ -56,9 +56,11 @@ def test_evaluate_takes_another_table(relvit, run, scenes, tmp_path):
     copy.write_text(scenes.read_text().replace(",train", ",test"))
     assert "trained on 48 of its held-out rows" in relvit("evaluate", run, copy)
 
-    for name in "ab":
-        shutil.copy(scenes.parent / "images/test_0000.png", tmp_path / f"{name}.png")
-    (tmp_path / "new.csv").write_text("image,labels\na.png,on:box|on:sofa\nb.png,\n")
+    images = [shutil.copy(scenes.parent / f"images/test_000{i}.png", tmp_path) for i in range(2)]
+    predicted = scores_of(relvit("predict", run, *images, "--top", 99, "--json"))
+    # The one positive ranks second of two, which is an average precision of 50%.
+    lower, higher = (images[i] for i in np.argsort([scores["on:box"] for scores in predicted]))
+    (tmp_path / "new.csv").write_text(f"image,labels\n{lower},on:box|on:sofa\n{higher},\n")
     ((split, scores),) = relvit("evaluate", run, tmp_path / "new.csv", "--json").items()
     assert (split, scores["map"], scores["unknown_labels"]) == ("test", 50, ["on:sofa"])
     assert len(scores["no_positives"]) == 11
