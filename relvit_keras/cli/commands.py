@@ -12,6 +12,7 @@ from relvit_keras.data.tables.records import TEST
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import flag_of
 from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import DECLARED, Settings
 from relvit_keras.tasks.lookup import task_of
@@ -166,8 +167,12 @@ def export(arguments: Namespace) -> Outcome:
     folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
     path = load_run(arguments.run).export(folder, top=arguments.top, labels=arguments.labels)
     name = folder.resolve().name
-    lines = [f"Version {path.name} of {name} is in {path}", *config_advice(folder)]
-    return Outcome({"path": str(path), "name": name, "version": int(path.name)}, "\n".join(lines))
+    result = {"path": str(path), "name": name, "version": int(path.name)}
+    lines = [f"Version {path.name} of {name} is in {path}"]
+    if ask := read_json(path / "assets.extra" / "card.json")["ask"]:
+        result["agreement"] = ask["agreement"]
+        lines.append(text.agreement(ask["agreement"]))
+    return Outcome(result, "\n".join([*lines, *config_advice(folder)]))
 
 
 def verify(arguments: Namespace) -> Outcome:

@@ -157,6 +157,19 @@ def thresholds(report: Mapping[str, Any]) -> str:
     return f"{table}\n\n" + "\n".join(notes)
 
 
+def agreement(found: Mapping[str, Any] | None) -> str:
+    """Of an export's `ask` with its run. A model that is not routed has no parser to differ by."""
+    if found is None:
+        return "The signature ask takes raw questions, and answers as the run does."
+    if found["layouts"] is None:
+        return "The signature ask takes raw questions. Its agreement with the run was not measured."
+    answer = "" if found["answers"] is None else f"answer on {found['answers']:.1f}% and its "
+    return (
+        f"The signature ask gives the run's {answer}layout on {found['layouts']:.1f}% of "
+        f"{found['questions']:,} validation questions."
+    )
+
+
 def verification(report: Mapping[str, Any]) -> str:
     problems = "\n".join(f"problem: {problem}" for problem in report["problems"])
     return problems or (

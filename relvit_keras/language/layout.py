@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from relvit_keras.errors import InputError, require_positive
 
 NO_CAPSULE = -1
+NOUN_TAGS = ("NOUN", "PROPN")
 COLOURS = {
     "beige", "black", "blue", "brown", "cyan", "gold", "gray", "green", "grey", "orange", "pink",
     "purple", "red", "silver", "tan", "white", "yellow",
@@ -75,5 +76,5 @@ def prunable(words: Sequence[str], heads: Sequence[int], tags: Sequence[str]) ->
     return [
         index
         for index, (word, tag) in enumerate(zip(words, tags, strict=True))
-        if index not in heads and tag not in ("NOUN", "PROPN") and word not in COLOURS
+        if index not in heads and tag not in NOUN_TAGS and word not in COLOURS
     ]

@@ -1,11 +1,15 @@
-"""A run's model as a SavedModel, with the run's thresholds, scores and name."""
+"""A run's model as a SavedModel, with the run's thresholds, scores, parser and name."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
+from relvit_keras.errors import InputError
+from relvit_keras.runs.agreement import measure_agreement
 from relvit_keras.runs.contents import Contents
-from relvit_keras.serving.exporting.plan import make_plan
-from relvit_keras.serving.exporting.publishing import publish
+from relvit_keras.runs.parser import parser_of
+from relvit_keras.serving.exporting.plan import Plan, make_plan
+from relvit_keras.serving.exporting.publishing import publish, require_publishable
 
 _ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "rows")
 
@@ -27,6 +31,19 @@ def export(contents: Contents, folder: Path, top: int) -> Path:
         for split, found in (contents.stored_scores() or {}).items()
     }
     offsets = None if predictor.offsets is None else predictor.offsets.tolist()
-    return publish(
-        model, replace(plan, offsets=offsets, scores=scores, source=contents.origin()), folder
-    )
+    plan = replace(plan, offsets=offsets, scores=scores, source=contents.origin())
+    if plan.encoder and plan.encoder.num_layers:
+        require_publishable(folder)  # Before the minute that a parser takes.
+        plan = _with_parser(plan, contents)
+    return publish(model, plan, folder)
+
+
+def _with_parser(plan: Plan, contents: Contents) -> Plan:
+    """A run that has lost its rows or its spaCy model still exports `serving_default`."""
+    assert plan.encoder
+    try:
+        parser = parser_of(contents, plan.encoder)
+    except (InputError, ImportError) as error:
+        warnings.warn(f"the export has no `ask`, as no parser can be fitted: {error}", stacklevel=4)
+        return plan
+    return replace(plan, parser=parser, agreement=measure_agreement(contents, parser))

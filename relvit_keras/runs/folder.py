@@ -44,6 +44,7 @@ class RunFolder:
     history = _member("history.json")
     metrics = _member("metrics.json")
     thresholds = _member("thresholds.json")
+    parser = _member("parser.safetensors")
     predictions = _member("predictions")
     report = _member("report.html")
     tensorboard = _member("tensorboard")

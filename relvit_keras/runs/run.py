@@ -143,6 +143,9 @@ class Run:
     ) -> Path:
         """Write the next SavedModel version in `folder`, and return it. See `serving.export`.
 
+        The first export of a routed model takes a minute or two more, to fit the parser of the
+        signature `ask`. The run keeps that for later exports.
+
         Args:
             folder: The model's folder, such as `savedmodels/photos`.
             top: How many of the best labels a reply holds.

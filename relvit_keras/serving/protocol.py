@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 FORMAT_VERSION = 1
-PREDICT, EMBED, CARD = "serving_default", "embed", "card"
+PREDICT, ASK, PARSE, EMBED, CARD = "serving_default", "ask", "parse", "embed", "card"
 MAX_PIXELS = 64_000_000
 
 # By name. Text is `str` and an image is `bytes`, each in an array of objects.

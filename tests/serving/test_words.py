@@ -23,7 +23,8 @@ QUESTIONS = [
 
 
 def graph_ids(encoder, questions):
-    return word_ids(split_questions(tf.constant(questions), encoder.max_words), word_table(encoder))
+    words = split_questions(tf.constant(questions), encoder.max_words)
+    return word_ids(words, word_table(encoder.vocabulary))
 
 
 def test_capitals_accents_apostrophes_and_unknown_words_get_trainings_ids():

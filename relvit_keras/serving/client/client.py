@@ -12,8 +12,9 @@ from relvit_keras.data.images.decoding import open_image
 from relvit_keras.data.images.queries import Images, Queries, make_queries
 from relvit_keras.errors import InputError, require_positive, some_of
 from relvit_keras.serving.client.rest import RestConnection
-from relvit_keras.serving.client.uploads import image_batches, question_tensors
+from relvit_keras.serving.client.uploads import image_batches, question_tensors, raw_questions
 from relvit_keras.serving.protocol import (
+    ASK,
     CARD,
     EMBED,
     FORMAT_VERSION,
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 class Client:
     """Sends images and questions to an exported model, and replies as `Run.predict` does.
 
-    It turns photos upright, converts other formats, and parses questions for a routed model. What
-    the server refuses, or doesn't answer in time, raises `ServingError`.
+    It turns photos upright and converts other formats. For a routed model, `predict` parses the
+    questions here and `ask` leaves that to the server. What the server refuses, or doesn't answer
+    in time, raises `ServingError`.
 
     Args:
         url: `http://HOST:8501` for REST, or `grpc://HOST:8500`. With TLS, `https` or `grpcs`.
@@ -99,22 +101,33 @@ class Client:
             raise InputError(f"{self._name} {task}")
         if queries.questions is not None:
             tensors |= question_tensors(queries.questions, heads, card, self._parser)
+        return self._results(PREDICT, card, queries, tensors)
 
-        results = queries.blank_results()
-        waiting = iter(results)
-        replies = self._replies(PREDICT, queries, tensors, with_images=bool(card["image"]))
-        for reply in replies:
-            for row, (labels, scores) in enumerate(
-                zip(reply["labels"], reply["scores"], strict=True)
-            ):
-                result = next(waiting)
-                result["predictions"] = [
-                    {"label": label, "score": score}
-                    for label, score in zip(labels.tolist(), scores.tolist(), strict=True)
-                ]
-                if "present" in reply:
-                    result["present"] = list(compress(card["classes"], reply["present"][row]))
-        return results
+    def ask(
+        self,
+        images: Images | None,
+        questions: Iterable[str] | str,
+        *,
+        inputs: Mapping[str, ArrayLike] | None = None,
+    ) -> list[dict[str, Any]]:
+        """As `predict`, but the server does any parsing, so this needs no spaCy.
+
+        The server's parser imitates the run's. `card()["ask"]["agreement"]` says how closely.
+        """
+        card = self.card()
+        if not card["question"]:
+            raise InputError(f"{self._name} takes no questions")
+        has_ask = bool(card.get("ask"))
+        if card["question"]["num_layers"] and not has_ask:
+            raise InputError(
+                f"{self._name} was exported with no parser. Call predict, or export its run again"
+            )
+        queries, tensors = self._rows(card, images, questions, inputs or {})
+        if queries.questions is None:
+            raise InputError(f"{self._name} needs a question")
+        tensors |= raw_questions(queries.questions, card)
+        # An earlier release's model that is not routed takes the same tensors by the other name.
+        return self._results(ASK if has_ask else PREDICT, card, queries, tensors)
 
     def embed(self, images: Images) -> NDArray[np.float32]:
         """Each image's pooled features, (images, C)."""
@@ -149,6 +162,25 @@ class Client:
                 raise InputError(f"{len(queries.images)} rows, but {name!r} has {len(array)}")
             tensors[name] = np.broadcast_to(array, (len(queries.images), *array.shape[1:]))
         return queries, tensors
+
+    def _results(
+        self, signature: str, card: Mapping[str, Any], queries: Queries, tensors: Tensors
+    ) -> list[dict[str, Any]]:
+        results = queries.blank_results()
+        waiting = iter(results)
+        replies = self._replies(signature, queries, tensors, with_images=bool(card["image"]))
+        for reply in replies:
+            for row, (labels, scores) in enumerate(
+                zip(reply["labels"], reply["scores"], strict=True)
+            ):
+                result = next(waiting)
+                result["predictions"] = [
+                    {"label": label, "score": score}
+                    for label, score in zip(labels.tolist(), scores.tolist(), strict=True)
+                ]
+                if "present" in reply:
+                    result["present"] = list(compress(card["classes"], reply["present"][row]))
+        return results
 
     def _replies(
         self, signature: str, queries: Queries, tensors: Tensors, with_images: bool = True

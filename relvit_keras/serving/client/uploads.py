@@ -45,6 +45,11 @@ def _encode(image: ImageLike) -> bytes:
     return file.getvalue()
 
 
+def raw_questions(questions: Sequence[str], card: Mapping[str, Any]) -> Tensors:
+    padded_words(questions, card["question"]["max_words"])  # Warns of a cut, which the graph can't.
+    return {"question": np.array(list(map(normalize, questions)), object)}
+
+
 def question_tensors(
     questions: Sequence[str],
     heads: Sequence[Sequence[int] | None] | None,
@@ -53,9 +58,9 @@ def question_tensors(
 ) -> Tensors:
     options = card["question"] | ({"parser": parser} if parser else {})
     encoder = QuestionEncoder((), **options)
-    words = padded_words(questions, encoder.max_words)  # Warns of a cut, which the graph can't.
     if not encoder.num_layers:
-        return {"question": np.array(list(map(normalize, questions)), object)}
+        return raw_questions(questions, card)
+    words = padded_words(questions, encoder.max_words)
     if card["source"] and (heads is None or None in heads):
         from relvit_keras.language.parser import parser_version
 

@@ -1,5 +1,6 @@
 """An export, loaded as TF Serving loads it, against the Keras model."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.serving.exporting.forward import embedded_input
 from relvit_keras.serving.exporting.plan import Plan
-from relvit_keras.serving.protocol import EMBED, PREDICT, Tensors
+from relvit_keras.serving.protocol import ASK, EMBED, PARSE, PREDICT, Tensors
 
 _TOLERANCE = 1e-4
 _NOT_SERVED = ("PyFunc", "EagerPyFunc", "Xla", "Cudnn")
@@ -28,8 +29,11 @@ def check_export(path: Path, plan: Plan, request: Tensors, expected: Tensors) ->
             feeds = {tensor.name: request[key][rows] for key, tensor in signature.inputs.items()}
             return session.run({key: out.name for key, out in signature.outputs.items()}, feeds)
 
-        for rows in (slice(None), slice(1)):
-            reply, scores = run(PREDICT, rows), expected["scores"][rows]
+        if plan.parser:
+            _require_close("layouts", run(PARSE, slice(None))["layout"], request["layout"])
+        answering = (PREDICT, ASK) if plan.ask_inputs else (PREDICT,)
+        for name, rows in product(answering, (slice(None), slice(1))):
+            reply, scores = run(name, rows), expected["scores"][rows]
             named = [
                 [plan.labels.index(label.decode()) for label in row] for row in reply["labels"]
             ]

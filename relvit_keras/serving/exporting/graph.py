@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from relvit_keras.serving.exporting import forward
 from relvit_keras.serving.exporting.images import decode_images
+from relvit_keras.serving.exporting.layouts import GraphParser, in_range
 from relvit_keras.serving.exporting.plan import Plan
 from relvit_keras.serving.exporting.rewriting import keep_grouped_convolutions_unfused
-from relvit_keras.serving.exporting.words import split_questions, word_ids, word_table
-from relvit_keras.serving.protocol import CARD, EMBED, PREDICT
+from relvit_keras.serving.exporting.words import short_enough, split_questions, word_ids, word_table
+from relvit_keras.serving.protocol import ASK, CARD, EMBED, PARSE, PREDICT
 
 _Tensors = dict[str, tf.Tensor]
 
@@ -22,20 +23,41 @@ _Tensors = dict[str, tf.Tensor]
 def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
     root = tf.Module()
     if plan.encoder:
-        root.word_table = word_table(plan.encoder)
+        root.word_table = word_table(plan.encoder.vocabulary)
+    if plan.encoder and plan.parser:
+        lay_out = GraphParser(plan.parser, plan.encoder)
+        root.parser_table = lay_out.table
 
     def as_batch(request: _Tensors) -> _Tensors:
         batch = dict(request)
         if plan.image_size:
             batch["image"] = decode_images(batch.pop("image_bytes"), plan.image_size, plan.framing)
         if plan.encoder and "question" in batch:
-            batch["words"] = split_questions(batch["question"], plan.encoder.max_words)
+            batch |= read(batch.pop("question"))
         if "words" in batch:
-            batch["question"] = word_ids(batch.pop("words"), root.word_table)
+            words = batch.pop("words")  # (B, max_words), for every signature.
+            batch["question"] = word_ids(words, root.word_table)
         return batch
 
+    def read(questions: tf.Tensor) -> _Tensors:
+        """Their `"words"`, and for a routed model their `"layout"`."""
+        encoder, parser = plan.encoder, plan.parser
+        assert encoder
+        if not parser:
+            return {"words": split_questions(questions, encoder.max_words)}
+        words = split_questions(questions, parser.max_words)  # As in a run, parse and then cut.
+        return {"words": words[:, : encoder.max_words], "layout": lay_out(words)}
+
     def predict(request: _Tensors) -> _Tensors:
+        if "layout" in request:  # Only a caller's: `ask` makes its own later.
+            request = request | {"layout": in_range(request["layout"], request["words"])}
         return _reply(forward.outputs(model, plan, as_batch(request)), plan)
+
+    def ask(request: _Tensors) -> _Tensors:
+        return predict(request | {"question": short_enough(request["question"])})
+
+    def parse(request: _Tensors) -> _Tensors:
+        return read(short_enough(request["question"]))
 
     def embed(request: _Tensors) -> _Tensors:
         return {"embedding": forward.embedding(model, plan, as_batch(request))}
@@ -51,6 +73,11 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         PREDICT: _trace(predict, specs.values()),
         CARD: _trace(card, [tf.TensorSpec([None], tf.string, "ignored")]),
     }
+    specs["question"] = tf.TensorSpec([None], tf.string, "question")
+    if plan.ask_inputs:
+        signatures[ASK] = _trace(ask, [specs[name] for name in plan.ask_inputs])
+    if plan.parser:
+        signatures[PARSE] = _trace(parse, [specs["question"]])
     if embedded := forward.embedded_input(plan):
         signatures[EMBED] = _trace(embed, [specs[embedded]])
     # Only what the signatures read, and each once. Tracking the model would write each twice.

@@ -13,6 +13,7 @@ from relvit_keras.choices import ACTIVATIONS, FRAMINGS
 from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
+from relvit_keras.serving.exporting.parser import FittedParser
 from relvit_keras.serving.protocol import FORMAT_VERSION, MAX_PIXELS, Tensors
 from relvit_keras.tasks.lookup import task_of_model
 from relvit_keras.tasks.models import kind_of
@@ -24,7 +25,8 @@ _MADE_IN_THE_GRAPH = {"image", "image_bytes", "question", "words", "layout", "vi
 class Plan:
     """`export` explains the fields. `image_size` is None for a model that takes features.
 
-    `offsets` are added to the model's outputs.
+    `offsets` are added to the model's outputs. `parser` lays out the questions of `ask` for a
+    routed model, and `agreement` says how well.
     """
 
     labels: list[str]
@@ -39,6 +41,8 @@ class Plan:
     offsets: list[float] | None = None
     scores: Mapping[str, Any] | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
+    parser: FittedParser | None = None
+    agreement: Mapping[str, Any] | None = None
 
     @property
     def inputs(self) -> dict[str, tuple[str, tuple[int | None, ...]]]:
@@ -52,6 +56,13 @@ class Plan:
         elif self.encoder:
             rows["question"] = "string", ()
         return {name: (dtype, (None, *shape)) for name, (dtype, shape) in sorted(rows.items())}
+
+    @property
+    def ask_inputs(self) -> list[str] | None:
+        """The tensors of a request to `ask`; None if the export has no such signature."""
+        if not self.encoder or (self.encoder.num_layers and not self.parser):
+            return None
+        return sorted(self.inputs.keys() - {"words", "layout"} | {"question"})
 
     @property
     def card(self) -> dict[str, Any]:
@@ -68,6 +79,7 @@ class Plan:
             },
             "image": image if self.image_size else None,
             "question": self.encoder and {name: getattr(self.encoder, name) for name in text},
+            "ask": self.ask_inputs and {"inputs": self.ask_inputs, "agreement": self.agreement},
             "activation": self.activation,
             "top": self.top,
             "classes": self.labels,

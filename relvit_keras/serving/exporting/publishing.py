@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models.wrapping import unwrapped
 from relvit_keras.serving.exporting.plan import Plan, make_plan
-from relvit_keras.serving.exporting.versions import add_version
+from relvit_keras.serving.exporting.versions import add_version, require_model_folder
 
 
 def export(
@@ -32,7 +32,8 @@ def export(
     """Write `model` as a SavedModel that takes encoded images and returns labels, on any backend.
 
     The SavedModel is loaded and compared with `model` before it gets its number. This package's
-    models need only `folder`. Your own needs `labels` and `activation` too.
+    models need only `folder`. Your own needs `labels` and `activation` too. A routed model gets the
+    signature `ask` only from `Run.export`, which has questions to fit a parser to.
 
     Args:
         model: Bare, or inside `RelViT` or `RUBi`, which are left out.
@@ -68,9 +69,14 @@ def export(
     return publish(unwrapped(model), plan, Path(folder))
 
 
-def publish(model: keras.Model, plan: Plan, folder: Path) -> Path:
+def require_publishable(folder: Path) -> None:
     if not (find_spec("tensorflow") and find_spec("tensorflow_serving")):
         raise ImportError("export needs TensorFlow: pip install tensorflow tensorflow-serving-api")
+    require_model_folder(folder)
+
+
+def publish(model: keras.Model, plan: Plan, folder: Path) -> Path:
+    require_publishable(folder)
     if _on_tensorflow_cpu():
         from relvit_keras.serving.exporting.writing import write_version
 

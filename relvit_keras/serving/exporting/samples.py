@@ -19,7 +19,10 @@ _IMAGES = (("JPEG", "RGB", (320, 240)), ("PNG", "RGBA", (90, 131)), ("JPEG", "L"
 
 
 class Sample(NamedTuple):
-    """The same rows as a server takes them, and as the Keras model does."""
+    """The same rows as a server takes them, and as the Keras model does.
+
+    `request` holds the tensors of every signature.
+    """
 
     request: Tensors
     batch: Tensors
@@ -51,8 +54,9 @@ def make_sample(plan: Plan) -> Sample:
         if encoder.num_layers:
             request["words"] = padded_words(questions, encoder.max_words).astype(object)
             request["layout"] = batch["layout"]
-        else:
-            request["question"] = np.array(questions, object)
+        if plan.parser:  # So that `ask` and `serving_default` have the same reply.
+            request["layout"] = batch["layout"] = plan.parser.layouts(questions, encoder)
+        request["question"] = np.array(questions, object)
     return Sample(request, batch)
 
 

@@ -14,7 +14,7 @@ _CONFIG = "models.config"
 
 def add_version(folder: Path, write: Callable[[Path], object]) -> Path:
     """Have `write` make a hidden folder, and then give it the next number."""
-    _require_model_folder(folder)
+    require_model_folder(folder)
     made = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -58,7 +58,7 @@ def _number(draft: Path, folder: Path) -> Path:
                 raise
 
 
-def _require_model_folder(folder: Path) -> None:
+def require_model_folder(folder: Path) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file; an export needs a folder")
     if "[" in str(folder.absolute()):  # TensorFlow finds its variables by a glob.

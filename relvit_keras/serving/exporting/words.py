@@ -2,16 +2,17 @@
 
 import sys
 import unicodedata
+from collections.abc import Sequence
 from functools import cache
 
 import tensorflow as tf
 
-from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras import limits
 from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, WORD
 
 
-def word_table(encoder: QuestionEncoder) -> tf.lookup.StaticHashTable:
-    ids = {word: index for index, word in enumerate(encoder.vocabulary, FIRST_WORD)}
+def word_table(vocabulary: Sequence[str]) -> tf.lookup.StaticHashTable:
+    ids = {word: index for index, word in enumerate(vocabulary, FIRST_WORD)}
     # No core op composes accents, so each word is listed with its accents apart too.
     apart = {unicodedata.normalize("NFD", word): index for word, index in ids.items()}
     ids = apart | ids | {"": PADDING}
@@ -21,6 +22,18 @@ def word_table(encoder: QuestionEncoder) -> tf.lookup.StaticHashTable:
 
 def word_ids(words: tf.Tensor, table: tf.lookup.StaticHashTable) -> tf.Tensor:
     return tf.cast(table.lookup(tf.strings.lower(words, "utf-8")), tf.int32)
+
+
+def short_enough(questions: tf.Tensor) -> tf.Tensor:
+    """`questions`, which fail the request if a run would refuse one for its length."""
+    most = limits.QUESTION_CHARACTERS
+    # Bytes that are no text may not count as characters, and no character has over four.
+    is_short = (tf.strings.length(questions, "UTF8_CHAR") <= most) & (
+        tf.strings.length(questions) <= 4 * most
+    )
+    message = f"a question is too long: shorten it to {most:,} characters"
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(is_short), [message])]):
+        return tf.identity(questions)
 
 
 def split_questions(questions: tf.Tensor, max_words: int) -> tf.Tensor:
