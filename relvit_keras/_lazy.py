@@ -17,7 +17,7 @@ _PIP_NAMES = {
     for name in (
         "filelock", "huggingface_hub", "jax", "jinja2", "joblib", "loky", "matplotlib", "msgspec",
         "platformdirs", "requests", "safetensors", "scipy", "sentencepiece", "spacy", "tabulate",
-        "tensorboard", "tensorflow", "torch", "tqdm",
+        "tensorboard", "tensorflow", "tokenizers", "torch", "tqdm",
     )
 }  # fmt: skip
 

@@ -25,7 +25,8 @@ class Declaration:
         resume: Whether a resumed run must have the `"same"` value, the same `"if given"`, or
             is `"free"` to change it.
         init_from: Whether `--init-from` takes it from the old run: `"always"`, or `"by default"`.
-        earlier: Its value in a stored run that lacks it, if that is not its default.
+        earlier: Its value in a stored run that lacks it, if that is not its default; or a
+            function that tells it from the stored settings.
         compare: Whether a comparison's variants must have it `"equal"`, or can `"never"` have it.
     """
 

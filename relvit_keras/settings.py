@@ -99,6 +99,11 @@ class Settings:
     glove: str | None = setting(
         None, "start the word embeddings from this text file", metavar="FILE", models=_OUR_ANSWERERS
     )
+    text_encoder: str | None = setting(
+        None, "read questions with this frozen, pretrained BERT, in place of learned embeddings: "
+        "hf://ORG/MODEL or a folder",
+        metavar="NAME", models=_OUR_ANSWERERS, init_from="always",
+    )
     rubi: bool = setting(
         False, "train against the questions' biases with RUBi", models=_OUR_ANSWERERS
     )
@@ -109,6 +114,11 @@ class Settings:
     strength: float = setting(
         1.0, "scales the routing's pairwise scores",
         check=within(0), models=ROUTED_MODELS, init_from="always",
+    )
+    num_capsules: int = setting(
+        16, "the capsules in each layer of lr-mcan, which routes that many of a question's words",
+        check=require_positive, models=("lr-mcan",), init_from="always",
+        earlier=lambda stored: 8 if stored.get("preset") == "small" else 16,
     )
     prune: bool = setting(
         False, "give no capsule to the parse tree's leaves, except nouns and colours",
@@ -236,6 +246,8 @@ class Settings:
         choices.require_known_augmentations(self.skip_augmentations)
         for name, declared in DECLARED.items():
             declared.require_valid(name, getattr(self, name))
+        if self.glove and self.text_encoder:
+            raise InputError("glove and text_encoder each supply the words' vectors; choose one")
         if self.trainable_blocks == 0 and self.aux not in (None, "none"):
             raise InputError(
                 f"with trainable_blocks 0 the backbone is frozen, so aux {self.aux!r} could change "

@@ -1,6 +1,7 @@
 """Where a backbone's name leads, and what its files say. Importing this loads no backend."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ _CONFIGS = ["config.json", "preprocessor_config.json", "image_converter.json"]
 _WEIGHTS = ["model*.safetensors*", "model*.weights.*", "spiece.model", "tokenizer.model"]
 
 
-def local_copy(name: str, with_weights: bool) -> Path:
+def local_copy(name: str, with_weights: bool, also: Sequence[str] = ()) -> Path:
     """The folder or file that `name` stands for, downloaded first if it is `hf://...`."""
     if not name.startswith("hf://"):
         return Path(name).expanduser()
@@ -47,7 +48,7 @@ def local_copy(name: str, with_weights: bool) -> Path:
     import huggingface_hub
 
     try:
-        patterns = _CONFIGS + _WEIGHTS * with_weights
+        patterns = [*_CONFIGS, *_WEIGHTS * with_weights, *also]
         return Path(huggingface_hub.snapshot_download(name[5:], allow_patterns=patterns))
     except Exception as error:  # It passes on its HTTP library's errors, which share no base.
         cause = str(error).strip().partition("\n")[0]

@@ -13,6 +13,7 @@ from relvit_keras._lazy import naming_missing_packages
 from relvit_keras.choices import PARSER
 from relvit_keras.errors import InputError, require_positive
 from relvit_keras.language.layout import NO_CAPSULE, layout_from_heads, prunable
+from relvit_keras.language.pieces import WordPieces
 from relvit_keras.language.words import FIRST_WORD, PADDING, UNKNOWN, require_list, split_words
 
 _Heads = Sequence[Sequence[int] | None]
@@ -30,6 +31,7 @@ class QuestionEncoder:
         num_layers: The capsule layers to guide. With 0 there is no layout, and nothing is parsed.
         prune: Give no capsule to leaves that are neither nouns nor colours.
         parser: A spaCy model's name or folder.
+        pieces: A text encoder's, as `text_encoder.pieces`. A batch then has `"pieces"` too.
 
     Example:
 
@@ -44,6 +46,7 @@ class QuestionEncoder:
     num_layers: int = 0
     prune: bool = field(default=False, kw_only=True)
     parser: str = field(default=PARSER, kw_only=True)
+    pieces: WordPieces | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         require_positive(max_words=self.max_words)
@@ -67,11 +70,15 @@ class QuestionEncoder:
             heads: For each question, its tree as `layout_from_heads` takes it, or None to parse it.
         """
         ids = np.full((len(questions), self.max_words), PADDING, np.int32)
-        for row, words in zip(ids, _cut_words(questions, self.max_words), strict=True):
+        cut = _cut_words(questions, self.max_words)
+        for row, words in zip(ids, cut, strict=True):
             row[: len(words)] = [self._ids.get(word, UNKNOWN) for word in words]
-        if not self.num_layers:
-            return {"question": ids}
-        return {"question": ids, "layout": self._layouts(questions, heads)}
+        batch = {"question": ids}
+        if self.pieces:
+            batch["pieces"] = self.pieces.encode(cut, self.max_words)
+        if self.num_layers:
+            batch["layout"] = self._layouts(questions, heads)
+        return batch
 
     @cached_property
     def _ids(self) -> dict[str, int]:

@@ -13,17 +13,25 @@ from relvit_keras.layers.parts import built
 class QuestionReader(keras.layers.Layer):
     """An embedding, then a bidirectional GRU or else an LSTM. Padding changes neither result.
 
-    (B, L) -> states (B, L, width) and a summary (B, width).
+    (B, L) -> states (B, L, width) and a summary (B, width). With no `num_ids` it has no embedding,
+    and is given each word's vector, (B, L, embedding_dim).
     """
 
     def __init__(
-        self, num_ids: int, embedding_dim: int, units: int, bidirectional: bool, **kwargs: Any
+        self,
+        num_ids: int | None,
+        embedding_dim: int,
+        units: int,
+        bidirectional: bool,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.width = units * (1 + bidirectional)
-        self.embedding = keras.layers.Embedding(
-            num_ids, embedding_dim, _word_vectors, dtype=self.dtype_policy, name="embedding"
-        )
+        self.embedding_dim = embedding_dim
+        if num_ids:
+            self.embedding = keras.layers.Embedding(
+                num_ids, embedding_dim, _word_vectors, dtype=self.dtype_policy, name="embedding"
+            )
         # Beside a GPU, cuDNN would switch XLA off for the whole model. `Bidirectional` turns it
         # back on in its copies, so the two directions are run here.
         options = {"return_sequences": True, "return_state": True, "use_cudnn": False}
@@ -40,12 +48,14 @@ class QuestionReader(keras.layers.Layer):
         ]
 
     def build(self, question_shape: Shape) -> None:
-        built(self.embedding, question_shape)
+        if hasattr(self, "embedding"):
+            built(self.embedding, question_shape)
         for direction in self.directions:
-            built(direction, (None, None, self.embedding.output_dim))
+            built(direction, (None, None, self.embedding_dim))
 
-    def call(self, question: Tensor) -> tuple[Tensor, Tensor]:
-        embedded, mask = self.embedding(question), word_mask(question)
+    def call(self, question: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        embedded = self.embedding(question) if vectors is None else vectors
+        mask = word_mask(question)
         states, summaries = [], []
         for direction in self.directions:
             sequence, last, *_ = direction(embedded, mask=mask)

@@ -1,7 +1,8 @@
 """What every question-answering model shares."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -13,17 +14,27 @@ from relvit_keras._typing import Shape, Tensor
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.words import FIRST_WORD
-from relvit_keras.layers.reader import QuestionReader
+from relvit_keras.layers.reader import QuestionReader, word_mask
 from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.text_encoder import TextEncoder
 
 # The logits, and the routing of each capsule layer.
 Answer = tuple[Tensor, list[Tensor]]
 
 
+class Reading(NamedTuple):
+    """A question, as the reader leaves it."""
+
+    states: Tensor
+    summary: Tensor
+    is_word: Tensor
+
+
 class QuestionModel(backend.Steps):
     """A backbone, a question reader, and a subclass's way from the two to an answer's logits.
 
-    A subclass passes its own arguments as `options`, sets `reader`, and ends with `_build_early`.
+    A subclass passes its own arguments as `options`, calls `_add_reader`, and ends with
+    `_build_early`.
     """
 
     SMALL: ClassVar[dict[str, Any]]
@@ -35,6 +46,7 @@ class QuestionModel(backend.Steps):
         encoder: QuestionEncoder,
         answers: Sequence[str],
         options: Mapping[str, Any],
+        text_encoder: TextEncoder | None = None,
         **kwargs: Any,
     ) -> None:
         if backbone is not None:
@@ -42,8 +54,13 @@ class QuestionModel(backend.Steps):
         super().__init__(**kwargs)
         if isinstance(answers, str) or not 0 < len(set(answers)) == len(answers):
             raise InputError("answers must be a list of distinct names")
+        if not isinstance(text_encoder, TextEncoder | None):
+            raise InputError(
+                f"text_encoder must come from backbones.text_encoder(name); got {text_encoder!r}"
+            )
         self.backbone = backbone
-        self.encoder = encoder
+        self.text_encoder = text_encoder
+        self.encoder = replace(encoder, pieces=text_encoder.pieces) if text_encoder else encoder
         self.labels = list(answers)
         self._options = dict(options)
 
@@ -59,6 +76,8 @@ class QuestionModel(backend.Steps):
 
     def set_word_vectors(self, vectors: Mapping[str, ArrayLike]) -> None:
         """Start these words' embeddings from their vectors, such as `language.read_glove`'s."""
+        if self.text_encoder:
+            raise InputError("this model reads with a text encoder, and has no word embeddings")
         self._build_reader()
         embeddings = self.reader.embedding.embeddings
         table = np.array(embeddings.numpy())
@@ -99,7 +118,16 @@ class QuestionModel(backend.Steps):
             if tuple(inputs["layout"].shape[1:]) != wanted:
                 raise InputError(f"each layout must be {wanted}; got {inputs['layout'].shape[1:]}")
         features = ops.cast(features, self.compute_dtype)
-        return self._answer(features, inputs["question"], layout, training)
+        return self._answer(features, self._read(inputs), layout, training)
+
+    def _read(self, inputs: Mapping[str, Tensor]) -> Reading:
+        question, vectors = inputs["question"], None
+        if self.text_encoder and "word_vectors" in inputs:
+            vectors = inputs["word_vectors"]
+        elif self.text_encoder:
+            self._require_keys(inputs, ("pieces",))
+            vectors = self.text_encoder(inputs["pieces"], num_words=question.shape[1])
+        return Reading(*self.reader(question, vectors), word_mask(question))
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> keras.KerasTensor:
         self._require_keys(inputs, ("question",))
@@ -109,9 +137,16 @@ class QuestionModel(backend.Steps):
         raise NotImplementedError
 
     def _answer(
-        self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
+        self, features: Tensor, question: Reading, layout: Tensor, training: bool | None
     ) -> Answer:
         raise NotImplementedError
+
+    def _add_reader(self, embedding_dim: int, units: int, bidirectional: bool) -> None:
+        text = self.text_encoder
+        words = (None, text.width) if text else (self.encoder.num_ids, embedding_dim)
+        self.reader = QuestionReader(
+            *words, units, bidirectional, dtype=self.dtype_policy, name="question_reader"
+        )
 
     def _build_early(self) -> None:
         if isinstance(self.backbone, Backbone) and (size := self.backbone.image_size):
@@ -132,14 +167,18 @@ class QuestionModel(backend.Steps):
             **keras.layers.Layer.get_config(self),
             **self._options,
             "backbone": keras.saving.serialize_keras_object(self.backbone),
+            "text_encoder": keras.saving.serialize_keras_object(self.text_encoder),
             "vocabulary": list(self.encoder.vocabulary),
             "answers": list(self.labels),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        backbone = keras.saving.deserialize_keras_object(config["backbone"])
-        return cls(**config | {"backbone": backbone})
+        parts = {
+            name: keras.saving.deserialize_keras_object(config.get(name))
+            for name in ("backbone", "text_encoder")
+        }
+        return cls(**config | parts)
 
 
 def routings(model: QuestionModel, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:

@@ -14,8 +14,8 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.layers.capsule import LinguisticRoutingCapsule
 from relvit_keras.layers.fusion import WordFusionCapsule
 from relvit_keras.layers.parts import batch_norm, built, dense
-from relvit_keras.layers.reader import QuestionReader
-from relvit_keras.models.answering import Answer, QuestionModel
+from relvit_keras.models.answering import Answer, QuestionModel, Reading
+from relvit_keras.models.text_encoder import TextEncoder
 
 # Coordinates within ±1 drown among the features, and spatial relations take far longer to learn.
 _REACH = 4.0
@@ -37,6 +37,7 @@ class LRCapsule(QuestionModel):
         vocabulary: The words it knows: see `language.build_vocabulary`.
         answers: The answer of each output.
         max_words: See `language.QuestionEncoder`, as for `prune` and `parser`.
+        text_encoder: From `backbones.text_encoder`. It takes the place of the word embeddings.
         embedding_dim: Of a word.
         gru_units: In each direction.
         fusion_units: The channels of the feature map and of each fused word.
@@ -76,6 +77,7 @@ class LRCapsule(QuestionModel):
         max_words: int = 46,
         prune: bool = False,
         parser: str = PARSER,
+        text_encoder: TextEncoder | None = None,
         embedding_dim: int = 200,
         gru_units: int = 512,
         fusion_units: int = 128,
@@ -109,13 +111,11 @@ class LRCapsule(QuestionModel):
             "iterations": iterations,
         }
         encoder = QuestionEncoder(vocabulary, num_layers=num_layers, **text)
-        super().__init__(backbone, encoder, answers, text | sizes | capsules, **kwargs)
+        options = text | sizes | capsules
+        super().__init__(backbone, encoder, answers, options, text_encoder, **kwargs)
 
-        policy = self.dtype_policy
-        self.reader = QuestionReader(
-            encoder.num_ids, embedding_dim, gru_units, True, dtype=policy, name="question_reader"
-        )
-        capsules |= {"kernel_size": 3, "activation": None, "dtype": policy}
+        self._add_reader(embedding_dim, gru_units, bidirectional=True)
+        capsules |= {"kernel_size": 3, "activation": None, "dtype": self.dtype_policy}
         self.capsule_layers = [
             WordFusionCapsule(fusion_units=fusion_units, name="capsules_0", **capsules),
             *(
@@ -150,9 +150,9 @@ class LRCapsule(QuestionModel):
         self.logits = dense(self, "logits", hidden, len(self.labels), dtype="float32")
 
     def _answer(
-        self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
+        self, features: Tensor, question: Reading, layout: Tensor, training: bool | None
     ) -> Answer:
-        word_states, summary = self.reader(question)
+        word_states, summary, _ = question
         image = self.stem(_with_coordinates(_as_map(features)))
         image = ops.relu(self.stem_norm(image, training=training))
         _, height, width, _ = image.shape

@@ -18,9 +18,10 @@ from relvit_keras.layers.coattention import (
     RoutedFeedForward,
 )
 from relvit_keras.layers.parts import built, dense, layer_norm
-from relvit_keras.layers.reader import QuestionReader, never_empty, word_mask
+from relvit_keras.layers.reader import never_empty
 from relvit_keras.layers.tokens import as_tokens
-from relvit_keras.models.answering import Answer, QuestionModel
+from relvit_keras.models.answering import Answer, QuestionModel, Reading
+from relvit_keras.models.text_encoder import TextEncoder
 
 
 class _CoAttention(QuestionModel):
@@ -58,14 +59,7 @@ class _CoAttention(QuestionModel):
             raise InputError(f"can't route {encoder.num_layers} of {num_blocks} blocks")
         options = options | sizes | {"dropout": dropout, "max_words": encoder.max_words}
         super().__init__(backbone, encoder, answers, options, **kwargs)
-        self.reader = QuestionReader(
-            encoder.num_ids,
-            embedding_dim,
-            width,
-            False,
-            dtype=self.dtype_policy,
-            name="question_reader",
-        )
+        self._add_reader(embedding_dim, width, bidirectional=False)
         self._build_early()
 
     def _build_head(self, channels: int) -> None:
@@ -108,9 +102,9 @@ class _CoAttention(QuestionModel):
         )
 
     def _answer(
-        self, features: Tensor, question: Tensor, layout: Tensor, training: bool | None
+        self, features: Tensor, question: Reading, layout: Tensor, training: bool | None
     ) -> Answer:
-        text, is_word = self.reader(question)[0], word_mask(question)
+        text, _, is_word = question
         for attend, transform in zip(self.word_attention, self.word_feed_forward, strict=True):
             text = transform(attend(text, text, is_word, training=training), training=training)
 
@@ -154,6 +148,7 @@ class MCAN(_CoAttention):
         vocabulary: The words it knows: see `language.build_vocabulary`.
         answers: The answer of each output.
         max_words: A longer question is cut.
+        text_encoder: From `backbones.text_encoder`. It takes the place of the word embeddings.
         **kwargs: The sizes: `embedding_dim=300`; `width=512`, of the LSTM and the blocks;
             `num_blocks=6`, for words and for regions; `heads=8`; `feed_forward_units=2048`;
             `pooled_units=1024`; `dropout=0.1`.
@@ -182,9 +177,11 @@ class MCAN(_CoAttention):
         answers: Sequence[str],
         *,
         max_words: int = 14,
+        text_encoder: TextEncoder | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(backbone, QuestionEncoder(vocabulary, max_words), answers, {}, **kwargs)
+        encoder = QuestionEncoder(vocabulary, max_words)
+        super().__init__(backbone, encoder, answers, {}, text_encoder=text_encoder, **kwargs)
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -197,7 +194,8 @@ class RoutedMCAN(_CoAttention):
     The VQA model of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
 
     Args:
-        backbone: As for `MCAN`, like `vocabulary`, `answers`, `max_words` and the other sizes.
+        backbone: As for `MCAN`, like `vocabulary`, `answers`, `max_words`, `text_encoder` and the
+            other sizes.
         prune: See `language.QuestionEncoder`, as for `parser`.
         num_layers: How many blocks are routed.
         num_capsules: It must divide the width.

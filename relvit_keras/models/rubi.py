@@ -88,7 +88,7 @@ class RUBi(backend.Steps):
         self, compiled: keras.Model, x: Any, y: Any, logits: Tensor, sample_weight: Any
     ) -> Tensor:
         """Both terms, by the loss of `compiled`, which is this model or one around it."""
-        bias = ops.stop_gradient(self.task_model.reader(x["question"])[1])
+        bias = ops.stop_gradient(self.task_model._read(x).summary)
         for layer in self.branch:
             bias = layer(bias)
         masked = keras.Model.compute_loss(compiled, x, y, logits * ops.sigmoid(bias), sample_weight)

@@ -23,6 +23,12 @@ def unwrapped(model: keras.Model) -> keras.Model:
     return wrappers_and_task(model)[-1]
 
 
+def text_encoder_of(task_model: keras.Model) -> Any:
+    """That of one of this package's models, which takes its stored output as `"word_vectors"`."""
+    is_ours = isinstance(task_model, backend.Steps)
+    return getattr(task_model, "text_encoder", None) if is_ours else None
+
+
 def backbone_path(
     model: keras.Model, backbone: keras.Layer | str | None, required: bool = True
 ) -> list[int] | None:

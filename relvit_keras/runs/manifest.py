@@ -83,7 +83,7 @@ def lacking_settings(path: Path) -> dict[str, Any]:
 def _lacking(stored: dict[str, Any]) -> dict[str, Any]:
     model: Any = stored.get("model")
     return {
-        name: rule.earlier
+        name: rule.earlier(stored) if callable(rule.earlier) else rule.earlier
         for name, rule in DECLARED.items()
         if rule.earlier is not None and name not in stored and model in (rule.models or [model])
     }

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from relvit_keras import backbones
 from relvit_keras._typing import Filled
 from relvit_keras.data.batching.examples import Examples, Reader
 from relvit_keras.data.images.queries import Queries
@@ -125,6 +126,7 @@ class Answering(Task):
         self,
         examples: Examples,
         encoder: QuestionEncoder | None,
+        text_encoder: Any,
         features: Any,
         training: bool,
         jitter: bool,
@@ -132,7 +134,7 @@ class Answering(Task):
         if not encoder:
             source = examples.table.source
             raise InputError(f"{source} holds questions: pass encoder=, the model's encoder")
-        return questions.reader(examples, encoder, features)
+        return questions.reader(examples, encoder, text_encoder, features)
 
     def encoder_of(self, model: Any, given: QuestionEncoder | None) -> QuestionEncoder:
         if not isinstance(encoder := given or getattr(model, "encoder", None), QuestionEncoder):
@@ -149,10 +151,15 @@ class Answering(Task):
         if vectors:
             options["embedding_dim"] = len(next(iter(vectors.values())))
             _log.info(f"GloVe has {len(vectors):,} of the {len(vocabulary):,} words.")
+        if settings.text_encoder:
+            options["text_encoder"] = backbones.text_encoder(
+                settings.text_encoder, dtype=settings.dtype
+            )
         model = kind.model_class.from_preset(
             settings.preset, backbone, vocabulary, table.labels, **options
         )
-        model.set_word_vectors(vectors)
+        if not settings.text_encoder:
+            model.set_word_vectors(vectors)
         return model
 
     def loss(self, settings: Filled, table: Table) -> Any:
@@ -167,11 +174,13 @@ class Answering(Task):
 
     def arguments_for(self, old: Any, table: Table, settings: Filled) -> dict[str, Any]:
         words = sorted({*old.encoder.vocabulary, *build_vocabulary(table.questions(TRAIN))})
-        return {"answers": table.labels, "vocabulary": words}
+        return {"answers": table.labels, "vocabulary": words, "text_encoder": old.text_encoder}
 
     def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
         words = [*range(FIRST_WORD), *model.encoder.vocabulary]
         answers = {id(weight): (-1, model.labels) for weight in model.logits.weights}
+        if model.text_encoder:
+            return answers
         return {id(model.reader.embedding.embeddings): (0, words), **answers}
 
     def queries(self, rows: Sequence[Record]) -> Queries:
@@ -189,6 +198,8 @@ class Answering(Task):
 
     def query_warnings(self, predictor: Predictor, queries: Queries) -> list[str]:
         assert predictor.encoder
+        if predictor.encoder.pieces:  # A text encoder reads any word.
+            return []
         known = set(predictor.encoder.vocabulary)
         foreign = [text for text in queries.questions or () if known.isdisjoint(split_words(text))]
         return [f"the model knows no word of {some_of(foreign, 1)}"] * bool(foreign)

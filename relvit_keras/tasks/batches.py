@@ -15,6 +15,8 @@ from relvit_keras.tasks.lookup import task_of
 if TYPE_CHECKING:
     import tensorflow as tf
 
+    from relvit_keras.models.text_encoder import TextEncoder
+
 
 def batches(
     table: Table,
@@ -23,6 +25,7 @@ def batches(
     batch_size: int = 16,
     *,
     encoder: QuestionEncoder | None = None,
+    text_encoder: "TextEncoder | None" = None,
     features: FeatureStore | RegionStore | None = None,
     training: bool | None = None,
     views: bool = True,
@@ -47,6 +50,8 @@ def batches(
         image_size: The side of the image.
         batch_size: Rows in a batch, over all devices.
         encoder: For a table of questions, the model's `encoder`, which adds its keys.
+        text_encoder: The model's, if it has one. It then runs here, once for each distinct
+            question, and not in every step: `"word_vectors"` replaces `"pieces"`.
         features: From `store_features` or `store_regions`: `"features"` then replaces `"image"`,
             and there are no views.
         training: By default, whether the split is `"train"`.
@@ -75,7 +80,7 @@ def batches(
     examples = Examples(table, table.rows(split), image_size, view_size, framing, skip, seed)
     return stream(
         examples,
-        task.reader(examples, encoder, features, training, jitter),
+        task.reader(examples, encoder, text_encoder, features, training, jitter),
         batch_size,
         training=training,
         balance=balance,

@@ -42,7 +42,7 @@ KINDS = {
         ModelKind("classifier", RECOGNITION, "InteractionClassifier", _CLASSIFYING),
         ModelKind("mcan", ANSWERING, "MCAN", ("max_words",)),
         ModelKind("lr-capsule", ANSWERING, "LRCapsule", _ROUTED, {"small": 2e-3, "paper": 3e-4}),
-        ModelKind("lr-mcan", ANSWERING, "RoutedMCAN", _ROUTED),
+        ModelKind("lr-mcan", ANSWERING, "RoutedMCAN", (*_ROUTED, "num_capsules")),
         ModelKind("own-classifier", RECOGNITION),
         ModelKind("own-answerer", ANSWERING),
     )

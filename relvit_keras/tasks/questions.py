@@ -14,7 +14,9 @@ from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.stores.features import FeatureStore
 from relvit_keras.data.stores.regions import RegionStore
+from relvit_keras.data.stores.words import WordVectors
 from relvit_keras.data.tables.records import Record
+from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.parser import parser_version
 from relvit_keras.language.words import split_words
@@ -29,10 +31,14 @@ def words_of(row: Record) -> list[str]:
 
 
 def reader(
-    examples: Examples, encoder: QuestionEncoder, features: FeatureStore | RegionStore | None
+    examples: Examples,
+    encoder: QuestionEncoder,
+    text_encoder: Any,
+    features: FeatureStore | RegionStore | None,
 ) -> Reader:
     rows, shared = examples.rows, examples.shared()
     text = encoder.encode([row.question or "" for row in rows], [row.heads for row in rows])
+    text = _with_word_vectors(text, text_encoder)
     first_row = {row.image: index for index, row in reversed(list(enumerate(rows)))}
     if features is not None:
         features.require(first_row)
@@ -78,7 +84,10 @@ def outputs(
     predictor: Predictor, queries: Queries, title: str
 ) -> Iterator[tuple[int, NDArray[Any]]]:
     """(row, its outputs), in any order. Each distinct image is looked at once."""
-    text, images = encoded(predictor, queries), queries.images
+    from relvit_keras.models.wrapping import text_encoder_of
+
+    text = _with_word_vectors(encoded(predictor, queries), text_encoder_of(predictor.model))
+    images = queries.images
     keys = [image if isinstance(image, str) else id(image) for image in images]
     by_key = dict(zip(keys, images, strict=True))
     place = {key: index for index, key in enumerate(by_key)}
@@ -96,3 +105,13 @@ def outputs(
             batch = {key: values[padded] for key, values in text.items()}
             batch |= {key: values[places[padded] - part.start] for key, values in visual.items()}
             yield from zip(rows, predictor(batch), strict=False)
+
+
+def _with_word_vectors(text: dict[str, Any], text_encoder: Any) -> dict[str, Any]:
+    if text_encoder is None or not len(text["question"]):
+        return text
+    if "pieces" not in text:
+        raise InputError("a text encoder needs word pieces: pass encoder=, its own model's encoder")
+    text = dict(text)
+    vectors = WordVectors(text_encoder, text.pop("pieces"), text["question"].shape[1])
+    return text | {"word_vectors": vectors}

@@ -104,6 +104,7 @@ class Recognition(Task):
         self,
         examples: Examples,
         encoder: QuestionEncoder | None,
+        text_encoder: Any,
         features: Any,
         training: bool,
         jitter: bool,

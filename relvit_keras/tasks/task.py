@@ -112,6 +112,7 @@ class Task(ABC):
         self,
         examples: Examples,
         encoder: QuestionEncoder | None,
+        text_encoder: Any,
         features: Any,
         training: bool,
         jitter: bool,

@@ -25,7 +25,7 @@ from relvit_keras.runs.manifest import ModelFacts
 from relvit_keras.settings import DECLARED, Settings, is_given, with_defaults
 from relvit_keras.tasks.answering import anchored
 from relvit_keras.tasks.lookup import task_of, task_of_kind
-from relvit_keras.tasks.models import kind_of
+from relvit_keras.tasks.models import ModelKind, kind_of
 from relvit_keras.training.outputs import activation_for, expected_by
 
 RATES = ("learning_rate", "backbone_learning_rate")
@@ -134,13 +134,23 @@ class Description:
             config = model.get_config()
             values |= {name: config[name] for name in kind.arguments if name in config}
             if "preset" not in unused:
-                values["preset"] = _preset(kind.model_class, config) or self._claim("preset")
+                values["preset"] = _preset(kind, config) or self._claim("preset")
+            if "text_encoder" not in unused:
+                values["text_encoder"] = self._text_encoder_name()
         elif encoder := self.encoder:
             names = ("max_words", "prune", "parser") if encoder.num_layers else ("max_words",)
             values |= {name: getattr(encoder, name) for name in names}
         if "parser" in values and anchored(values["parser"]) == anchored(self.given.parser):
             del values["parser"]
         return values | {"model": kind.name} | self.of_backbone() | self.of_dtype()
+
+    def _text_encoder_name(self) -> str | None:
+        text_encoder, claimed = self.task_model.text_encoder, self._claim("text_encoder")
+        if text_encoder is None:
+            return None
+        source = text_encoder.source or f"{sources.OWN}{type(text_encoder.extractor).__name__}"
+        is_same = claimed and sources.canonical(claimed) == sources.canonical(source)
+        return str(claimed if is_same else source)
 
     def of_image_size(self) -> _Values:
         model = self.task_model
@@ -224,14 +234,15 @@ def constant_rate(optimizer: keras.Optimizer) -> float | None:
     return (float(f"{rate.numpy():.6g}") or None) if isinstance(rate, keras.Variable) else None
 
 
-def _preset(model_class: Any, config: Mapping[str, Any]) -> str | None:
-    """The one with these sizes. GloVe decides the embeddings' width in either."""
+def _preset(kind: ModelKind, config: Mapping[str, Any]) -> str | None:
+    """The one with these sizes. Other settings decide the embeddings' width and lr-mcan's capsules."""
+    model_class = kind.model_class
     defaults = {
         name: parameter.default
-        for kind in reversed(model_class.__mro__)
-        for name, parameter in inspect.signature(kind.__init__).parameters.items()
+        for base in reversed(model_class.__mro__)
+        for name, parameter in inspect.signature(base.__init__).parameters.items()
     }
-    names = model_class.SMALL.keys() - {"embedding_dim"}
+    names = model_class.SMALL.keys() - {"embedding_dim", *kind.arguments}
     presets = {"small": model_class.SMALL, "paper": defaults}
     same = (key for key, sizes in presets.items() if all(config.get(n) == sizes[n] for n in names))
     return next(same, None)

@@ -129,6 +129,7 @@ class Experiment:
         shared = {name: getattr(settings, name) for name in _SHARED_WITH_BATCHES}
         shared |= {
             "encoder": encoder,
+            "text_encoder": wrapping.text_encoder_of(task_model),
             "features": source_of(settings).training_features(task_model, table),
         }
         train = batches(

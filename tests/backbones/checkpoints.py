@@ -1,6 +1,7 @@
 """Small `transformers` models with random weights, saved as the published ones are."""
 
 import json
+import string
 
 import numpy as np
 import sentencepiece
@@ -86,3 +87,37 @@ def transformers_tokens(model, images, mean=MEAN, std=STD):
 
 def random_images(height, width=None):
     return np.random.default_rng(0).uniform(0, 255, (2, height, width or height, 3)).astype("f")
+
+
+WORD_PIECES = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    "_",
+    "is",
+    "the",
+    "red",
+    "squ",
+    "##are",
+]
+WORD_PIECES += [f"{mark}{letter}" for mark in ("", "##") for letter in string.ascii_lowercase]
+
+
+def save_text_encoder(folder, kind="bert", lower_case=True):
+    """Save a small one with its word pieces, and return its `transformers` model."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(WORD_PIECES), "max_position_embeddings": 48, "hidden_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "bert":
+        model = hf.BertModel(hf.BertConfig(intermediate_size=12, **sizes)).eval()
+    else:
+        model = hf.DistilBertForMaskedLM(hf.DistilBertConfig(hidden_dim=12, **sizes)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(WORD_PIECES) + "\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lower_case}))
+    return model.base_model

@@ -30,6 +30,7 @@ def test_a_routed_model_trains_with_concepts_from_its_questions(run):
     assert json.loads((run / "history.json").read_text())[-1]["concept_local_loss"] > 0
     model = rk.load_run(run).model
     assert (type(model), model.get_config()["strength"]) == (rk.models.RoutedMCAN, 2)
+    assert (model.get_config()["num_capsules"], manifest["settings"]["preset"]) == (16, "small")
     # RUBi's branch trained beside the model: only its last kernel is (answers, answers).
     shapes = [array.shape for array in load_file(run / "checkpoint.safetensors").values()]
     assert (len(model.labels),) * 2 in shapes

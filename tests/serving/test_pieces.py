@@ -1,0 +1,63 @@
+"""Word pieces in the graph, against the text encoder's own tokenizer."""
+
+import os
+import unicodedata
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import transformers as hf
+
+import relvit_keras as rk
+from relvit_keras.language import QuestionEncoder
+from relvit_keras.language.pieces import WordPieces
+from relvit_keras.serving.exporting.pieces import PieceEncoder
+from relvit_keras.serving.exporting.words import split_questions
+from tests.backbones.checkpoints import WORD_PIECES
+from tests.serving.test_words import QUESTIONS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*questions were cut")
+
+
+def graph_pieces(pieces, questions, max_words):
+    """They must also be those that training had."""
+    found = PieceEncoder(pieces)(split_questions(tf.constant(questions), max_words)).numpy()
+    trained = QuestionEncoder((), max_words, pieces=pieces).encode(questions)["pieces"]
+    np.testing.assert_array_equal(found, trained[:, : found.shape[1]])
+    assert (trained[:, found.shape[1] :] == -1).all()
+    return [[pieces.vocabulary[piece] for piece in row[:, 0] if piece >= 0] for row in found]
+
+
+def test_unknown_long_and_empty_words_and_a_question_of_too_many_pieces():
+    questions = [
+        "Squares?",
+        "is r7d",
+        "é" * 101,
+        "",
+        "\N{COMBINING ACUTE ACCENT} red",
+        "zebra " * 9,
+    ]
+    found = graph_pieces(WordPieces(WORD_PIECES, 9), [*questions, *QUESTIONS], 4)
+    assert [" ".join(row[1:-1]) for row in found[:6]] == [
+        "squ ##are ##s", "is [UNK]", "[UNK]", "", "red", "z ##e ##b ##r ##a z ##e",
+    ]  # fmt: skip
+
+
+@pytest.mark.skipif(not os.environ.get("RELVIT_TEST_DOWNLOADS"), reason="it downloads")
+def test_daquar_capitals_accents_and_apostrophes_get_the_tokenizers_pieces(test_data):
+    tokenizer = hf.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    pieces = WordPieces(tokenizer.convert_ids_to_tokens(range(len(tokenizer))), 512)
+    # Python lowers a word's last capital sigma to the final form, and this tokenizer does not.
+    odd = [question.replace("Σ;", ";") for question in QUESTIONS[:5]]
+    odd += ["桌子上有什么 no_gap 007 3.5 m² unaffable", "?!"]
+    questions = [*odd, *(unicodedata.normalize("NFD", question) for question in odd)]
+    table = rk.data.load_table(test_data / "data/daquar/table.csv")
+    questions += [row.question for row in table.records]
+
+    def is_punctuation(piece):  # No model reads it.
+        return len(piece) == 1 and piece != "_" and unicodedata.category(piece)[0] == "P"
+
+    whole = map(tokenizer.convert_ids_to_tokens, tokenizer(questions)["input_ids"])
+    expected = [[piece for piece in row if not is_punctuation(piece)] for row in whole]
+    assert len(expected) == 12_468 + 14
+    assert graph_pieces(pieces, questions, 46) == expected
