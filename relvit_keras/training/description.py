@@ -235,7 +235,7 @@ def constant_rate(optimizer: keras.Optimizer) -> float | None:
 
 
 def _preset(kind: ModelKind, config: Mapping[str, Any]) -> str | None:
-    """The one with these sizes. Other settings decide the embeddings' width and lr-mcan's capsules."""
+    """The one with these sizes. Settings decide the embeddings' width and lr-mcan's capsules."""
     model_class = kind.model_class
     defaults = {
         name: parameter.default

@@ -11,9 +11,12 @@ import transformers as hf
 import relvit_keras as rk
 from relvit_keras.language import QuestionEncoder
 from relvit_keras.language.pieces import WordPieces
+from relvit_keras.serving import Client
 from relvit_keras.serving.exporting.pieces import PieceEncoder
 from relvit_keras.serving.exporting.words import split_questions
-from tests.backbones.checkpoints import WORD_PIECES
+from tests.backbones.checkpoints import WORD_PIECES, save_text_encoder
+from tests.models.test_question_models import TINY
+from tests.serving.checks import assert_same_predictions
 from tests.serving.test_words import QUESTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*questions were cut")
@@ -61,3 +64,28 @@ def test_daquar_capitals_accents_and_apostrophes_get_the_tokenizers_pieces(test_
     expected = [[piece for piece in row if not is_punctuation(piece)] for row in whole]
     assert len(expected) == 12_468 + 14
     assert graph_pieces(pieces, questions, 46) == expected
+
+
+@pytest.mark.filterwarnings("ignore:the run was parsed by")
+def test_a_routed_run_with_a_text_encoder_is_served_by_both_signatures(
+    question_scenes, server, photos, tmp_path
+):
+    save_text_encoder(tmp_path / "bert")
+    table, kind = rk.data.load_table(question_scenes), rk.models.RoutedMCAN
+    model = kind(
+        rk.backbones.from_preset("tiny_cnn", 16),
+        rk.language.build_vocabulary(table.questions("train")),
+        table.labels,
+        text_encoder=rk.backbones.text_encoder(tmp_path / "bert"),
+        **TINY[kind],
+    )
+    run = rk.train(table, tmp_path / "run", rk.training.Settings(epochs=1, aux="none"), model=model)
+    assert (run.settings.text_encoder, run.settings.num_capsules) == (str(tmp_path / "bert"), 4)
+    run.export(server.repository / "pieces")
+
+    questions = ["Zebra?", "OKAPI", "café", "", "no_gap", "é" * 101, "squares"]  # One tree each.
+    expected = run.predict(photos[:1] * 7, questions, top=len(run.labels))
+    assert len({result["predictions"][0]["score"] for result in expected}) == 7
+    with Client(server.grpc, "pieces") as client:
+        for served in (client.ask, client.predict):
+            assert_same_predictions(served(photos[:1] * 7, questions), expected)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from relvit_keras.serving.exporting import forward
 from relvit_keras.serving.exporting.images import decode_images
 from relvit_keras.serving.exporting.layouts import GraphParser, in_range
+from relvit_keras.serving.exporting.pieces import PieceEncoder
 from relvit_keras.serving.exporting.plan import Plan
 from relvit_keras.serving.exporting.rewriting import keep_grouped_convolutions_unfused
 from relvit_keras.serving.exporting.words import short_enough, split_questions, word_ids, word_table
@@ -24,6 +25,8 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
     root = tf.Module()
     if plan.encoder:
         root.word_table = word_table(plan.encoder.vocabulary)
+    if pieces := plan.encoder and plan.encoder.pieces:
+        root.encode_pieces = PieceEncoder(pieces)
     if plan.encoder and plan.parser:
         lay_out = GraphParser(plan.parser, plan.encoder)
         root.parser_table = lay_out.table
@@ -37,6 +40,8 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         if "words" in batch:
             words = batch.pop("words")  # (B, max_words), for every signature.
             batch["question"] = word_ids(words, root.word_table)
+            if pieces:
+                batch["pieces"] = root.encode_pieces(words)
         return batch
 
     def read(questions: tf.Tensor) -> _Tensors:

@@ -40,14 +40,14 @@ class PieceEncoder(tf.Module):
         return tf.concat([start, inner, end], axis=1).to_tensor(NOTHING)
 
     def _parts(self, words: tf.Tensor) -> tf.RaggedTensor:
-        """Each word as the tokenizer spells it, split where it would: at `_`, and within Chinese."""
+        """Each word as the tokenizer spells it, split at `_` and between Chinese characters."""
         characters = tf.strings.unicode_split(tf.strings.lower(words, "utf-8"), "UTF-8")
         respelt = self._respellings.lookup(characters.values)
         spelt = characters.with_values(tf.where(respelt == "?", characters.values, respelt))
         return tf.strings.split(tf.strings.reduce_join(spelt, axis=-1))
 
     def _cut(self, parts: tf.Tensor) -> tf.Tensor:
-        """Each part's pieces, padded. Each piece is the longest that starts where the last ended."""
+        """Each part's pieces, padded. Each is the longest that starts where the last one ended."""
         lengths = tf.strings.length(parts, "UTF8_CHAR")
         sizes = tf.range(1, self._longest + 1)
         beside_sizes = tf.tile(parts[:, None], [1, self._longest])
