@@ -62,9 +62,11 @@ class Settings:
         choices=choices.HEADS, models=_OUR_CLASSIFIERS, init_from="always",
     )
     pooling: str | None = setting(
-        None, "how the tokens become one vector",
-        unset="class+mean if the backbone has a class token, else max",
-        choices=choices.POOLINGS, models=_OUR_CLASSIFIERS, init_from="always", resume="if given",
+        None, "how an image's tokens become one vector",
+        unset="for labels, class+mean if the backbone has a class token, else max; for questions, "
+        "they stay apart",
+        choices=choices.POOLINGS, models=(*_OUR_CLASSIFIERS, "mcan", "lr-mcan"),
+        init_from="always", resume="if given",
     )
     prompt: str = setting(
         choices.PROMPT, "the sentence that the text head reads for a label, with {} for its words",

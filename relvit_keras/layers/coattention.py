@@ -131,5 +131,7 @@ class AttentionPooling(keras.layers.Layer):
 
 
 def _softmax(scores: Tensor, visible: Tensor) -> Tensor:
+    if scores.shape[-1] == 1:  # Keras would warn of this softmax, and of weights with no gradient.
+        return 0 * scores + 1
     weights = ops.softmax(ops.where(visible, ops.cast(scores, "float32"), -1e9), axis=-1)
     return ops.cast(weights, scores.dtype)

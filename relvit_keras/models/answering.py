@@ -16,6 +16,7 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.words import FIRST_WORD
 from relvit_keras.layers.reader import QuestionReader, word_mask
 from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.pooling import pooled, require_pooling
 from relvit_keras.models.text_encoder import TextEncoder
 
 # The logits, and the routing of each capsule layer.
@@ -58,6 +59,9 @@ class QuestionModel(backend.Steps):
             raise InputError(
                 f"text_encoder must come from backbones.text_encoder(name); got {text_encoder!r}"
             )
+        self.pooling: str | None = options.get("pooling")
+        if self.pooling:
+            require_pooling(backbone, self.pooling)
         self.backbone = backbone
         self.text_encoder = text_encoder
         self.encoder = replace(encoder, pieces=text_encoder.pieces) if text_encoder else encoder
@@ -95,9 +99,8 @@ class QuestionModel(backend.Steps):
         if "features" in input_shape:
             features_shape = input_shape["features"]
         else:
-            assert self.backbone is not None
             images = keras.KerasTensor((None, *input_shape["image"][1:]))
-            features_shape = self.backbone(images).shape
+            features_shape = self._look(images, training=None).shape
         self._build_reader()
         with keras.name_scope("answer_head"):
             self._build_head(features_shape[-1])
@@ -110,8 +113,9 @@ class QuestionModel(backend.Steps):
         if "features" in inputs:
             features = inputs["features"]
         else:
-            assert self.backbone is not None
-            features = self.backbone(inputs["image"], training=training)
+            features = self._look(inputs["image"], training)
+        if self.pooling and len(features.shape) == 2:
+            features = features[:, None]
         layout = inputs.get("layout")
         if self.encoder.num_layers:
             wanted = (self.encoder.num_layers, inputs["question"].shape[1])
@@ -119,6 +123,12 @@ class QuestionModel(backend.Steps):
                 raise InputError(f"each layout must be {wanted}; got {inputs['layout'].shape[1:]}")
         features = ops.cast(features, self.compute_dtype)
         return self._answer(features, self._read(inputs), layout, training)
+
+    def _look(self, images: Tensor, training: bool | None) -> Tensor:
+        assert self.backbone is not None
+        if self.pooling:
+            return pooled(self.backbone, self.pooling, images, training)
+        return self.backbone(images, training=training)
 
     def _read(self, inputs: Mapping[str, Tensor]) -> Reading:
         question, vectors = inputs["question"], None

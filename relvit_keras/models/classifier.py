@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.internals import compiled_loss
-from relvit_keras.choices import FACTORED_LOSSES, POOLINGS, choose_head
+from relvit_keras.choices import FACTORED_LOSSES, choose_head
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.interaction import InteractionHead
 from relvit_keras.layers.text_head import TextHead
-from relvit_keras.layers.tokens import as_tokens, max_pool
 from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.pooling import has_class_token, pooled, require_pooling
 
 # From `call` to `compute_loss`: the pairs' logits don't tell those of their verbs and objects.
 _unit_logits: ContextVar[Tensor | None] = ContextVar("unit_logits", default=None)
@@ -75,19 +75,16 @@ class InteractionClassifier(backend.Steps):
         super().__init__(**kwargs)
         if isinstance(labels, str) or not 0 < len(set(labels)) == len(labels):
             raise InputError(f"labels must be a list of distinct names; got {labels!r}")
-        has_class_token = isinstance(backbone, Backbone) and backbone.prefix_tokens > 0
         head = choose_head(labels, head or (None if text_embeddings is None else "text"))
         if (head == "text") != (text_embeddings is not None):
             raise InputError("the text head, and no other, takes text_embeddings: see embed_labels")
         if head == "text" and pooling not in (None, "class"):
             raise InputError(f"the text head reads the image's embedding, not {pooling!r} pooling")
         pooling = pooling or (
-            "class" if head == "text" else "class+mean" if has_class_token else "max"
+            "class" if head == "text" else "class+mean" if has_class_token(backbone) else "max"
         )
-        require_choice("pooling", pooling, POOLINGS)
+        require_pooling(backbone, pooling)
         require_choice("factored_loss", factored_loss, FACTORED_LOSSES)
-        if "class" in pooling and not has_class_token:
-            raise InputError(f"{pooling!r} pooling needs a class token; this backbone has none")
 
         self.backbone = backbone
         self.labels = list(labels)
@@ -151,7 +148,7 @@ class InteractionClassifier(backend.Steps):
 
     def embed(self, images: Tensor, training: bool | None = None) -> Tensor:
         """The pooled features that the head sees, (B, features)."""
-        return _pooled(self.backbone, self.pooling, images, training)
+        return pooled(self.backbone, self.pooling, images, training)
 
     def get_config(self) -> dict[str, Any]:
         return (
@@ -194,28 +191,3 @@ def _has_only_features(inputs: Any) -> bool:
 
 def _image_of(inputs: Any) -> Any:
     return inputs["image"] if isinstance(inputs, Mapping) else inputs
-
-
-class Embedder(keras.Model):
-    """A classifier's `embed` as a model of its own, whose outputs can be stored."""
-
-    def __init__(self, classifier: InteractionClassifier) -> None:
-        super().__init__(autocast=False)
-        self.backbone, self.pooling = classifier.backbone, classifier.pooling
-        self.built = True
-
-    def call(self, images: Tensor) -> Tensor:
-        return ops.cast(_pooled(self.backbone, self.pooling, images, False), "float32")
-
-    def get_config(self) -> dict[str, Any]:
-        return {"backbone": self.backbone.get_config(), "pooling": self.pooling}
-
-
-def _pooled(backbone: keras.Model, pooling: str, images: Tensor, training: bool | None) -> Tensor:
-    if "class" not in pooling:
-        tokens = as_tokens(backbone(images, training=training))
-        return max_pool(tokens) if pooling == "max" else ops.mean(tokens, axis=1)
-    summary, patches = backbone(images, with_class_token=True, training=training)
-    if pooling == "class":
-        return summary
-    return ops.concatenate([summary, ops.mean(patches, axis=1)], axis=-1)

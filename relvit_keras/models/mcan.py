@@ -41,6 +41,7 @@ class _CoAttention(QuestionModel):
         feed_forward_units: int = 2048,
         pooled_units: int = 1024,
         dropout: float = 0.1,
+        pooling: str | None = None,
         **kwargs: Any,
     ) -> None:
         sizes = {
@@ -58,6 +59,7 @@ class _CoAttention(QuestionModel):
         if encoder.num_layers > num_blocks:
             raise InputError(f"can't route {encoder.num_layers} of {num_blocks} blocks")
         options = options | sizes | {"dropout": dropout, "max_words": encoder.max_words}
+        options["pooling"] = pooling
         super().__init__(backbone, encoder, answers, options, **kwargs)
         self._add_reader(embedding_dim, width, bidirectional=False)
         self._build_early()
@@ -151,7 +153,8 @@ class MCAN(_CoAttention):
         text_encoder: From `backbones.text_encoder`. It takes the place of the word embeddings.
         **kwargs: The sizes: `embedding_dim=300`; `width=512`, of the LSTM and the blocks;
             `num_blocks=6`, for words and for regions; `heads=8`; `feed_forward_units=2048`;
-            `pooled_units=1024`; `dropout=0.1`.
+            `pooled_units=1024`; `dropout=0.1`. Also `pooling`, as for `InteractionClassifier`: the
+            image is then one region, and `"features"` is its pooled vector, (B, C).
 
     Example:
 

@@ -40,9 +40,9 @@ KINDS = {
     kind.name: kind
     for kind in (
         ModelKind("classifier", RECOGNITION, "InteractionClassifier", _CLASSIFYING),
-        ModelKind("mcan", ANSWERING, "MCAN", ("max_words",)),
+        ModelKind("mcan", ANSWERING, "MCAN", ("max_words", "pooling")),
         ModelKind("lr-capsule", ANSWERING, "LRCapsule", _ROUTED, {"small": 2e-3, "paper": 3e-4}),
-        ModelKind("lr-mcan", ANSWERING, "RoutedMCAN", (*_ROUTED, "num_capsules")),
+        ModelKind("lr-mcan", ANSWERING, "RoutedMCAN", (*_ROUTED, "num_capsules", "pooling")),
         ModelKind("own-classifier", RECOGNITION),
         ModelKind("own-answerer", ANSWERING),
     )

@@ -12,7 +12,7 @@ from relvit_keras._typing import Filled
 from relvit_keras.choices import parts_of
 from relvit_keras.data.stores.features import store_outputs
 from relvit_keras.data.tables.records import TRAIN, VAL, Table, multi_hot
-from relvit_keras.models.classifier import Embedder
+from relvit_keras.models.pooling import Embedder
 
 _Array = NDArray[Any]
 # From logits and targets to the loss, summed over the rows, and its gradient.

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -70,6 +70,7 @@ class Pixels(Source):
     framing: str
     takes_features: bool
     has_pixels: ClassVar[bool] = True
+    _embedders: dict[Any, Any] = field(default_factory=dict, compare=False, kw_only=True)
 
     def identities(self, images: Iterable[str]) -> dict[str, str]:
         return digests(images)
@@ -84,7 +85,15 @@ class Pixels(Source):
         pixels = self.pixels(images)
         if not self.takes_features:
             return {"image": pixels}
-        return {"features": np.asarray(model.backbone.predict_on_batch(pixels), np.float32)}
+        return {"features": np.asarray(self._eyes(model).predict_on_batch(pixels), np.float32)}
+
+    def _eyes(self, model: Any) -> Any:
+        """What makes the model's `"features"`. It is kept, so that it compiles once."""
+        from relvit_keras.models.pooling import Embedder
+
+        if model.pooling and model not in self._embedders:
+            self._embedders[model] = Embedder(model)
+        return self._embedders.get(model, model.backbone)
 
     def training_features(self, model: Any, table: Table) -> FeatureStore | None:
         return None
@@ -107,7 +116,7 @@ class StoredFeatures(Pixels):
 
 @dataclass(frozen=True)
 class StoredEmbeddings(Pixels):
-    """The same for a classifier, of which only the pooled features are stored, for every split."""
+    """The same for a model that pools: only its pooled features are stored, for every split."""
 
     store: FeatureStore | None = None
 
@@ -117,7 +126,7 @@ class StoredEmbeddings(Pixels):
         return {"features": np.stack([self.store[str(image)] for image in images])}
 
     def training_features(self, model: Any, table: Table) -> FeatureStore:
-        from relvit_keras.models.classifier import Embedder
+        from relvit_keras.models.pooling import Embedder
 
         size, splits = self.image_size, table.splits
         store = store_features(Embedder(model), table, size, splits, framing=self.framing)
@@ -125,7 +134,7 @@ class StoredEmbeddings(Pixels):
         return store
 
     def for_rows(self, model: Any, table: Table) -> "StoredEmbeddings":
-        from relvit_keras.models.classifier import Embedder
+        from relvit_keras.models.pooling import Embedder
 
         found = find_features(Embedder(model), table, self.image_size, table.splits, self.framing)
         return replace(self, store=found)
@@ -193,7 +202,7 @@ def source_of(settings: Filled) -> Source:
     takes_features = settings.model in models_for(ANSWERING, own=False)
     kind = Pixels
     if settings.trainable_blocks == 0 and takes_features:
-        kind = StoredFeatures
+        kind = StoredEmbeddings if settings.pooling else StoredFeatures
     elif (
         settings.trainable_blocks == 0
         and settings.head

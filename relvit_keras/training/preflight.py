@@ -88,6 +88,7 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
             report["stored_features"] = {"images": images, "bytes": images * tokens * channels * 4}
         elif isinstance(source, StoredEmbeddings):
             images = len({row.image for row in table.records})
-            vectors = 1 if settings.head == "text" else 2  # The class token, and the others' mean.
+            pooling = settings.pooling or ("class" if settings.head == "text" else "class+mean")
+            vectors = len(pooling.split("+"))
             report["stored_features"] = {"images": images, "bytes": images * vectors * channels * 4}
     return report

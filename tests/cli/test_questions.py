@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import softmax
 
 import relvit_keras as rk
 from tests.cli.test_check import NO_BACKEND
@@ -117,3 +118,23 @@ def test_wrong_settings_leave_no_folder(relvit, plain_table, tmp_path, flags, me
     out = tmp_path / "run"
     assert message in relvit("train", plain_table, "--out", out, *QUESTION_FLAGS, *flags, status=1)
     assert not out.exists()
+
+
+def test_pooled_features_are_stored_for_every_split_and_equal_the_images_own(
+    relvit, question_scenes, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RELVIT_CACHE", str(tmp_path))
+    flags = *QUESTION_FLAGS, "--trainable-blocks", 0, "--pooling", "mean", "--epochs", 1
+    scores = relvit("train", question_scenes, "--out", tmp_path / "run", *flags, "--json")
+    (store,) = tmp_path.glob("features/*/features.npy")
+    assert np.load(store).shape[:-1] == (26,)
+    assert relvit("evaluate", tmp_path / "run", question_scenes, "--json") == scores
+
+    run, image = rk.load_run(tmp_path / "run"), question_scenes.parent / "images/test_00000.png"
+    pixels = rk.data.prepare_image(image, 16, "squash")[None]
+    text = run.model.encoder.encode(["Is it red?"])
+    by_hand = {"features": np.mean(run.model.backbone(pixels), axis=1, keepdims=True)}
+    (result,) = run.predict(image, "Is it red?", top=1)
+    for visual in (by_hand, {"image": pixels}):
+        best = softmax(run.model(visual | text)).max()
+        assert result["predictions"][0]["score"] == pytest.approx(best, abs=1e-5)
