@@ -1,4 +1,8 @@
-"""A small dependency parser's network, with no recurrent loop for a server to wait on."""
+"""A small dependency parser's network, with no recurrent loop for a server to wait on.
+
+At this size a server's time goes by the number of ops. So the words of a batch are the rows of one
+matrix, (B * N, C), on which a Dense layer is a single op.
+"""
 
 from typing import Any
 
@@ -11,7 +15,7 @@ from relvit_keras.layers.parts import dense
 
 _WIDTH = 64
 _ATTENTION_HEADS = 4
-_BLOCKS = "ccacac"
+_BLOCKS = "wwawaw"  # Windows and attention.
 _FURTHEST = 16  # Greater distances between two words share this one's weights.
 _NEVER = -1e9
 
@@ -28,37 +32,42 @@ class ParserNetwork(keras.Model):
         seeds = keras.random.SeedGenerator(0)
         vectors = keras.initializers.RandomNormal(stddev=0.3, seed=seeds)
         self.embedding = self.add_weight((num_ids, _WIDTH), vectors, name="embedding")
-        self.blocks = [
-            (GatedWindow if kind == "c" else WordAttention)(seeds, dtype="float32")
-            for kind in _BLOCKS
-        ]
+        kinds = {"w": GatedWindow, "a": WordAttention}
+        self.blocks = [kinds[kind](seeds, dtype="float32") for kind in _BLOCKS]
         self.arcs = PairScores(1, seeds, dtype="float32")
         self.nouns = _dense(self, "nouns", _WIDTH, 2, seeds)
         self.built = True
 
     def call(self, ids: Tensor) -> dict[str, Tensor]:
-        is_word = ops.cast(ops.not_equal(ids, PADDING), "float32")
-        places = ops.arange(ops.shape(ids)[1], dtype="int32")
-        distances = ops.clip(places[None] - places[:, None], -_FURTHEST, _FURTHEST) + _FURTHEST
-        context = is_word[..., None], distances, (1 - is_word[:, None, None]) * _NEVER
-        states = ops.take(self.embedding, ids, axis=0)
+        is_word, length = ops.cast(ops.not_equal(ids, PADDING), "float32"), ops.shape(ids)[1]
+        places = ops.arange(length, dtype="int32")
+        distances = ops.clip(places - places[:, None], -_FURTHEST, _FURTHEST) + _FURTHEST
+        pairs = distances, (1 - is_word[:, None, None]) * _NEVER
+        has_left = ops.reshape(is_word * ops.cast(places > 0, "float32"), (-1, 1))
+        neighbours = has_left, ops.pad(has_left[1:], [[0, 1], [0, 0]])
+
+        states = ops.take(self.embedding, ops.reshape(ids, (-1,)), axis=0)
         for block in self.blocks:
+            context = neighbours if isinstance(block, GatedWindow) else pairs
             states = states + block(states, *context)
-        return {"heads": self.arcs(states, *context[1:])[:, 0], "is_noun": self.nouns(states)}
+        return {
+            "heads": ops.squeeze(self.arcs(states, *pairs), 1),
+            "is_noun": ops.reshape(self.nouns(states), (-1, length, 2)),
+        }
 
 
 class GatedWindow(keras.layers.Layer):
-    """Gated, over a word and its two neighbours."""
+    """A gated convolution over a word and its two neighbours."""
 
     def __init__(self, seeds: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window = _dense(self, "window", 3 * _WIDTH, 2 * _WIDTH, seeds)
         self.built = True
 
-    def call(self, states: Tensor, is_word: Tensor, distances: Tensor, barred: Tensor) -> Tensor:
-        padded = ops.pad(states * is_word, [[0, 0], [1, 1], [0, 0]])
-        windows = ops.concatenate([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], axis=-1)
-        values, gates = ops.split(self.window(windows), 2, axis=-1)
+    def call(self, states: Tensor, has_left: Tensor, has_right: Tensor) -> Tensor:
+        padded = ops.pad(states, [[1, 1], [0, 0]])
+        left, right = padded[:-2] * has_left, padded[2:] * has_right
+        values, gates = ops.split(self.window(ops.concatenate([left, states, right], 1)), 2, 1)
         return ops.tanh(values) * ops.sigmoid(gates)
 
 
@@ -69,14 +78,14 @@ class WordAttention(keras.layers.Layer):
         self.values = _dense(self, "values", _WIDTH, _WIDTH, seeds)
         self.built = True
 
-    def call(self, states: Tensor, is_word: Tensor, distances: Tensor, barred: Tensor) -> Tensor:
+    def call(self, states: Tensor, distances: Tensor, barred: Tensor) -> Tensor:
         weights = ops.softmax(self.scores(states, distances, barred))
-        mixed = ops.matmul(weights, _apart(self.values(states), _ATTENTION_HEADS))
-        return ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), ops.shape(states))
+        values = _by_head(self.values(states), _ATTENTION_HEADS, distances)
+        return ops.reshape(ops.einsum("bhij,bjhc->bihc", weights, values), (-1, _WIDTH))
 
 
 class PairScores(keras.layers.Layer):
-    """(B, N, C) -> (B, heads, N, N), from each pair's states and distance."""
+    """(B * N, C) -> (B, heads, N, N), from each pair's states and distance."""
 
     def __init__(self, heads: int, seeds: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -86,16 +95,15 @@ class PairScores(keras.layers.Layer):
         self.built = True
 
     def call(self, states: Tensor, distances: Tensor, barred: Tensor) -> Tensor:
-        queries, keys = ops.split(_apart(self.both(states), 2 * self.heads), 2, axis=1)
+        queries, keys = ops.split(_by_head(self.both(states), 2 * self.heads, distances), 2, 2)
         offsets = ops.take(self.by_distance, distances, axis=0)
-        scores = ops.einsum("bhic,bhjc->bhij", queries, keys) * queries.shape[-1] ** -0.5
-        return scores + ops.einsum("bhic,ijc->bhij", queries, offsets) + barred
+        scores = ops.einsum("bihc,bjhc->bhij", queries, keys) * queries.shape[-1] ** -0.5
+        return scores + ops.einsum("bihc,ijc->bhij", queries, offsets) + barred
 
 
-def _apart(states: Tensor, heads: int) -> Tensor:
-    """(B, N, C) -> (B, heads, N, C / heads)."""
-    shape = (-1, ops.shape(states)[1], heads, states.shape[-1] // heads)
-    return ops.transpose(ops.reshape(states, shape), (0, 2, 1, 3))
+def _by_head(states: Tensor, heads: int, distances: Tensor) -> Tensor:
+    """(B * N, C) -> (B, N, heads, C / heads)."""
+    return ops.reshape(states, (-1, ops.shape(distances)[0], heads, states.shape[-1] // heads))
 
 
 def _dense(owner: keras.Layer, name: str, inputs: int, units: int, seeds: Any) -> Any:

@@ -41,6 +41,7 @@ def parser_of(contents: Contents, encoder: QuestionEncoder) -> FittedParser:
         try:
             parser, stored = _read(path)
             if fitted_to.items() <= stored.items() and parser.max_words >= encoder.max_words:
+                parser.network()  # Raises unless the weights fit it.
                 return parser
             _log.info(f"{path} is out of date.")
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:

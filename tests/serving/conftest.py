@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+
+import relvit_keras as rk
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +24,13 @@ def server(tmp_path_factory):
         yield SimpleNamespace(
             repository=repository, rest=f"http://127.0.0.1:{rest}", grpc=f"grpc://127.0.0.1:{grpc}"
         )
+
+
+@pytest.fixture(scope="session")
+def routed_export(question_run, server, tmp_path_factory):
+    """A copy of that `run`, and the `path` of its export, which is served as `routed`."""
+    run = shutil.copytree(question_run, tmp_path_factory.mktemp("routed") / "run")
+    return SimpleNamespace(run=run, path=rk.load_run(run).export(server.repository / "routed"))
 
 
 @pytest.fixture(scope="session")

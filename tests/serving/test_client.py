@@ -81,6 +81,8 @@ def test_passes_on_the_servers_error_and_works_on(api, server, model, photos, tm
             client.predict(tmp_path / "notes.jpg")
         with pytest.raises(rk.InputError, match="photos takes no questions"):
             client.predict(photos, "Why?")
+        with pytest.raises(rk.InputError, match="photos takes no questions"):
+            client.ask(photos, "Why?")
         assert_predicts(client, model, photos)
     with pytest.raises(ServingError, match="Servable not found for request: absent"):
         Client(getattr(server, api), "absent").card()

@@ -105,7 +105,7 @@ def test_mixed_precision_and_grouped_convolutions_become_plain_float32(server, p
     assert_lean(path, plain)
 
 
-def test_a_model_of_region_features_inside_rubi(server):
+def test_a_model_of_region_features_inside_rubi(server, monkeypatch):
     model = rk.models.MCAN.from_preset("small", None, ["is", "it", "red"], LABELS, num_blocks=1)
     features = np.random.default_rng(0).normal(size=(3, 5, 6)).astype("float32")
     features[0, 3:] = 0
@@ -119,6 +119,10 @@ def test_a_model_of_region_features_inside_rubi(server):
     with Client(server.rest, "regions", batch_size=2) as client:
         assert list(client.card()["inputs"]) == ["features", "question"]
         results = client.predict(questions=questions, inputs={"features": features})
+        assert client.ask(None, questions, inputs={"features": features}) == results
+        earlier = {key: value for key, value in client.card().items() if key != "ask"}
+        monkeypatch.setattr(client, "card", lambda: earlier)
+        assert client.ask(None, questions, inputs={"features": features}) == results
     np.testing.assert_allclose(scores_of(results), expected, atol=1e-4)
     assert_lean(path, model)
 

@@ -10,7 +10,7 @@ from sklearn.metrics import recall_score
 import relvit_keras as rk
 from relvit_keras.serving import Client
 from tests.helpers import BACKEND, QUESTION_FLAGS, train
-from tests.serving.checks import assert_serves_as_it_predicts
+from tests.serving.checks import assert_same_predictions, assert_serves_as_it_predicts
 
 QUESTIONS = ["Is there a RED circle?", "how many squares", "", "What's left of the zebra?"]
 QUESTIONS += ["Is it red? Or blue?", "what colour is the square " * 4, "square"]
@@ -88,9 +88,9 @@ def test_a_classifier_from_calibrate_to_verify(relvit, run, server, photos, monk
     assert "Servable not found" in relvit("verify", run, server.rest, "--name", "x", status=1)
 
 
-def test_a_routed_mcan_from_inside_rubi_and_relvit(relvit, question_run, server, photos):
+def test_a_routed_mcan_from_inside_rubi_and_relvit(relvit, routed_export, server, photos):
+    question_run, path = routed_export.run, routed_export.path
     run = rk.load_run(question_run)
-    path = run.export(server.repository / "routed")
     assert_serves_as_it_predicts(server, run, path, photos, QUESTIONS)
     assert "agrees" in relvit("verify", question_run, server.grpc, "--name", "routed")
     assert "needs no thresholds" in relvit("calibrate", question_run, status=1)
@@ -110,3 +110,7 @@ def test_the_other_question_models(model, inputs, plain_table, server, photos, t
     assert_serves_as_it_predicts(server, run, path, photos, QUESTIONS)
     with Client(server.rest, model) as client:
         assert list(client.card()["inputs"]) == ["image_bytes", *inputs]
+        assert client.card()["ask"]["inputs"] == ["image_bytes", "question"]
+        # Every parser gives these the same layouts.
+        expected = run.predict(photos[:2], ["", "square"], top=len(run.labels))
+        assert_same_predictions(client.ask(photos[:2], ["", "square"]), expected)

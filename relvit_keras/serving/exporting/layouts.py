@@ -28,7 +28,7 @@ class GraphParser:
     def __call__(self, words: tf.Tensor) -> tf.Tensor:
         encoder, most = self._encoder, words.shape[1]
         longest = tf.reduce_max(tf.math.count_nonzero(words, axis=1, dtype=tf.int32))
-        words = words[:, : tf.maximum(longest, 1)]
+        words = words[:, : tf.maximum(longest, 2)]
         ids = word_ids(words, self.table)
         # As constants, which a server folds and lays out once.
         logits, _ = self._network.stateless_call(list(map(tf.constant, self._weights)), [], ids)

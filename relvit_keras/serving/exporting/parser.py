@@ -67,9 +67,9 @@ class FittedParser:
 
 
 def word_ids(rows: Sequence[Sequence[str]], vocabulary: Sequence[str]) -> NDArray[np.int32]:
-    """Padded to the longest row."""
+    """Padded to the longest row, or to two words: Keras warns of a softmax over one."""
     known = {word: index for index, word in enumerate(vocabulary, FIRST_WORD)}
-    ids = np.full((len(rows), max([1, *map(len, rows)])), PADDING, np.int32)
+    ids = np.full((len(rows), max([2, *map(len, rows)])), PADDING, np.int32)
     for row, words in zip(ids, rows, strict=True):
         row[: len(words)] = [known.get(word, UNKNOWN) for word in words]
     return ids

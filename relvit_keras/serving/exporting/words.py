@@ -40,7 +40,13 @@ def split_questions(questions: tf.Tensor, max_words: int) -> tf.Tensor:
     """Text, (B,), as words padded with `""`, (B, max_words)."""
     text = tf.strings.unicode_transcode(questions, "UTF-8", "UTF-8", errors="replace")
     spaced = tf.strings.regex_replace(text, _between_words(), " ")
-    return tf.strings.split(spaced).to_tensor("", shape=(None, max_words))
+    # A ragged tensor would take ten times the ops. One more column holds the unsplit rest.
+    places, words, _ = tf.raw_ops.StringSplitV2(input=spaced, sep="", maxsplit=max_words)
+    shape = tf.stack([tf.size(questions, tf.int64), max_words + 1])
+    padded = tf.raw_ops.SparseToDense(
+        sparse_indices=places, output_shape=shape, sparse_values=words, default_value=""
+    )
+    return tf.ensure_shape(padded[:, :max_words], (None, max_words))
 
 
 @cache
