@@ -1,6 +1,8 @@
 """Three checks that a method did what it is meant to, whatever the score."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ def measure(run: Run) -> dict[str, float]:
         features, where they share a concept and where they don't.
         `same_group_routed` and `other_group_routed`: how often two words send most of themselves to
         one capsule of the first layer, where the parse groups them there and where it doesn't.
+        `same_group_routed_2`, `other_group_routed_2` and so on: the same for each later layer. The
+        last has one group, and so no other pairs.
     """
     sample, found = sample_of(run), {}
     if sample.has_tokens:
@@ -38,12 +42,21 @@ def measure(run: Run) -> dict[str, float]:
             "concept_cosine", sample.features @ sample.features.T, shares, has_any
         )
     if run.settings.model in ROUTED_MODELS and run.settings.routing != "none":
-        layout, (first, *_) = routings(run, sample.rows[:_ROUTED_ROWS])
-        count = min(first.shape[2], layout.shape[2])
-        groups, parents = layout[:, 0, :count], first[:, :, :count].argmax(axis=-1)
+        found |= _routed_together(*routings(run, sample.rows[:_ROUTED_ROWS]))
+    return found
+
+
+def _routed_together(layout: NDArray[Any], layers: Sequence[NDArray[Any]]) -> dict[str, float]:
+    count = min(layers[0].shape[2], layout.shape[2])
+    # (rows, regions, words, capsules): how much of each word a layer's capsules hold.
+    held = accumulate([layers[0][:, :, :count], *layers[1:]], np.matmul)
+    found: dict[str, float] = {}
+    for level, shares in enumerate(held):
+        groups, parents = layout[:, level, :count], shares.argmax(axis=-1)
         together = (parents[..., :, None] == parents[..., None, :]).mean(axis=1)
         grouped = groups[:, :, None] == groups[:, None]
-        found |= _split_means("group_routed", together, grouped, groups >= 0)
+        name = f"group_routed_{level + 1}" if level else "group_routed"
+        found |= _split_means(name, together, grouped, groups >= 0)
     return found
 
 

@@ -86,6 +86,7 @@ def test_a_routed_runs_page_shows_its_routing(relvit, question_run, open_page, t
     assert "warning" not in relvit("report", run)
     page = open_page(run / "report.html")
     assert "Parse tree and routing" in page.locator("h2").all_inner_texts()
+    assert all(f"reach one capsule, in layer {n}" in page.inner_text("body") for n in (1, 2))
     assert worst_mistakes(rk.load_run(run))[0].row.question in page.inner_text(".mistakes")
 
 
@@ -169,3 +170,21 @@ def test_words_are_measured_as_the_routing_sends_them(question_run):
     first.unary_logits.bias.assign(np.zeros(first.num_capsules))
     measured = rk.report.measure(run)
     assert measured["same_group_routed"] > measured["other_group_routed"]
+
+
+def test_words_are_followed_through_every_layer(question_run, monkeypatch):
+    # Three words and padding. The tree joins words 0 and 1, keeps them so, and then joins all.
+    layout = np.array([[[1, 1, 2, -1], [1, 1, 2, -1], [2, 2, 2, -1]]])
+    first = np.eye(3)[[2, 0, 1, 2]] * [[1], [1], [1], [0]]  # Each word has its own capsule.
+    second = np.eye(3)[[1, 0, 1]]  # Those of words 0 and 1 merge.
+    third = np.eye(3)
+    layers = [routing[None, None] for routing in (first, second, third)]
+    monkeypatch.setattr("relvit_keras.report.measurements.routings", lambda *_: (layout, layers))
+    measured = rk.report.measure(rk.load_run(question_run))
+    assert {key: value for key, value in measured.items() if "routed" in key} == {
+        "same_group_routed": 0,
+        "other_group_routed": 0,
+        "same_group_routed_2": 1,
+        "other_group_routed_2": 0,
+        "same_group_routed_3": pytest.approx(1 / 3),
+    }
