@@ -75,25 +75,35 @@ def propagate(log_unary: Tensor, pairwise: Tensor, iterations: int) -> Tensor:
     """`LoopyBeliefPropagation`, from the unary's logits."""
     # A score of 0 makes a message of log(1), so a capsule tells itself nothing.
     others = 1 - ops.eye(ops.shape(pairwise)[-1], dtype=pairwise.dtype)
-    scores = (pairwise * others)[..., None]
+    # The samples go last: a CPU's vector instructions are wasted on a few parents.
+    rank = max(len(log_unary.shape), len(pairwise.shape))
+    log_unary = _reversed(log_unary, rank)  # (K', i, ...)
+    scores = _reversed(pairwise * others, rank)[None]  # (1, j, i, ...)
     belief = log_unary
-    cavity = log_unary[..., None, :]  # (..., i, j, K'): i's belief without j's message.
+    cavity = log_unary[:, None]  # (K', j, i, ...): i's belief without j's message.
     for _ in range(iterations):
         messages = _log_add(*_split_choice(cavity, scores))
-        belief = log_unary + ops.sum(messages, axis=-3)
-        cavity = belief[..., None, :] - ops.swapaxes(messages, -3, -2)
-    return ops.softmax(belief, axis=-1)
+        belief = log_unary + ops.sum(messages, axis=2)
+        cavity = belief[:, None] - ops.swapaxes(messages, 1, 2)
+    return ops.softmax(ops.transpose(belief), axis=-1)
+
+
+def _reversed(matrices: Tensor, rank: int) -> Tensor:
+    """With `rank` axes, in the opposite order."""
+    return ops.transpose(matrices[(None,) * (rank - len(matrices.shape)) + (...,)])
 
 
 def _split_choice(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """`log(1 - q)` and `score + log(q)`, where `q = softmax(logits)`."""
-    log_q = ops.log_softmax(logits, axis=-1)
+    """`log(1 - q)` and `score + log(q)`, where `q = softmax(logits, axis=0)`."""
+    shifted = logits - ops.stop_gradient(ops.max(logits, axis=0, keepdims=True))
+    log_q = shifted - ops.log(ops.sum(ops.exp(shifted), axis=0, keepdims=True))
     # Only the likeliest parent's q can round to 1. Its 1 - q is summed from the others instead.
-    parents = ops.arange(logits.shape[-1], dtype="int32")
-    likeliest = ops.argmax(logits, axis=-1)[..., None] == parents
+    parents = ops.arange(logits.shape[0], dtype="int32")
+    parents = ops.reshape(parents, (-1,) + (1,) * (len(logits.shape) - 1))
+    likeliest = ops.argmax(logits, axis=0)[None] == parents
     rest = ops.where(likeliest, _NEVER, log_q)
     log_not_q = ops.where(
-        likeliest, ops.logsumexp(rest, axis=-1, keepdims=True), ops.log1p(-ops.exp(rest))
+        likeliest, ops.logsumexp(rest, axis=0, keepdims=True), ops.log1p(-ops.exp(rest))
     )
     return log_not_q, scores + log_q
 
