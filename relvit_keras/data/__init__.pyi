@@ -1,5 +1,7 @@
 from ._reexports import Benchmark as Benchmark
+from ._reexports import GridQuestions as GridQuestions
 from ._reexports import batches as batches
+from ._reexports import draw_grid_questions as draw_grid_questions
 from ._reexports import draw_question_scenes as draw_question_scenes
 from ._reexports import draw_scenes as draw_scenes
 from ._reexports import load_cogent as load_cogent

@@ -2,6 +2,7 @@
 
 from relvit_keras.datasets.benchmark import Benchmark
 from relvit_keras.datasets.clevr import load_cogent
+from relvit_keras.datasets.generated.grids import GridQuestions, draw_grid_questions
 from relvit_keras.datasets.generated.scenes import draw_scenes
 from relvit_keras.datasets.generated.shapes import draw_question_scenes
 from relvit_keras.datasets.gqa import load_gqa
@@ -13,7 +14,9 @@ from relvit_keras.tasks.tables import systematic_split
 
 __all__ = [
     "Benchmark",
+    "GridQuestions",
     "batches",
+    "draw_grid_questions",
     "draw_question_scenes",
     "draw_scenes",
     "load_cogent",

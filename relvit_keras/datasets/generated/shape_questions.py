@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from relvit_keras.datasets.generated.phrases import Phrase, phrase, yes_or_no
+
 QUESTION_TYPES = ("attribute", "count", "comparison", "relation")
 
 _Item = TypeVar("_Item")
@@ -20,11 +22,6 @@ class Thing(NamedTuple):
     shape: str
     x: float
     y: float
-
-
-class Phrase(NamedTuple):
-    words: list[str]
-    heads: list[int]
 
 
 _Question = tuple[Phrase, str]
@@ -65,13 +62,13 @@ class _Scene:
             ]
             if options:
                 thing, name = self._pick(options)
-                question = _phrase([_phrase(["what"], attribute)], "is", [self._noun(name, "the")])
+                question = phrase([phrase(["what"], attribute)], "is", [self._noun(name, "the")])
                 yield question, getattr(thing, attribute)
 
     def counts(self) -> Iterator[_Question]:
         for group in (self._any_group() for _ in range(2)):
-            subject = self._noun(group, _phrase(["how"], "many"), plural=True)
-            yield _phrase([subject], "are", ["there"]), str(len(self._matching(group)))
+            subject = self._noun(group, phrase(["how"], "many"), plural=True)
+            yield phrase([subject], "are", ["there"]), str(len(self._matching(group)))
 
     def comparisons(self) -> Iterator[_Question]:
         first, second = self._any_group(), self._any_group()
@@ -80,7 +77,7 @@ class _Scene:
             word, holds = self._pick([("more", gap > 0), ("fewer", gap < 0)])
             other = self._noun(second, "than", plural=True)
             subject = self._noun(first, word, plural=True, after=[other])
-            yield _phrase([], "are", ["there", subject]), _yes_or_no(holds)
+            yield phrase([], "are", ["there", subject]), yes_or_no(holds)
 
     def relations(self) -> Iterator[_Question]:
         options = [
@@ -94,10 +91,10 @@ class _Scene:
         for _ in range(6 if options else 0):
             first, relation, second, holds = self._pick(options)
             if relation in ("left", "right"):
-                place = _phrase([], relation, [self._noun(second, "of", "the")])
+                place = phrase([], relation, [self._noun(second, "of", "the")])
             else:
                 place = self._noun(second, relation, "the")
-            yield _phrase([], "is", [self._noun(first, "the"), place]), _yes_or_no(holds)
+            yield phrase([], "is", [self._noun(first, "the"), place]), yes_or_no(holds)
 
     def _matching(self, description: _Description) -> list[Thing]:
         return [thing for thing in self.things if set(description) <= set(thing[:3])]
@@ -127,27 +124,7 @@ class _Scene:
         *adjectives, noun = (
             description if description[-1] in self.shapes else (*description, "thing")
         )
-        return _phrase([*before, *adjectives], noun + "s" * plural, after)
+        return phrase([*before, *adjectives], noun + "s" * plural, after)
 
     def _pick(self, options: Sequence[_Item]) -> _Item:
         return options[int(self.rng.integers(len(options)))]
-
-
-def _phrase(
-    before: Sequence[str | Phrase], head: str, after: Sequence[str | Phrase] = ()
-) -> Phrase:
-    """`head`, with the roots of the other parts hung under it."""
-    parts = [
-        Phrase([part], [0]) if isinstance(part, str) else part for part in (*before, head, *after)
-    ]
-    root = sum(len(part.words) for part in parts[: len(before)])
-    joined = Phrase([], [])
-    for words, heads in parts:
-        start = len(joined.words)
-        joined.words.extend(words)
-        joined.heads.extend(root if above == i else start + above for i, above in enumerate(heads))
-    return joined
-
-
-def _yes_or_no(holds: bool) -> str:
-    return "yes" if holds else "no"
