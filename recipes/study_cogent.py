@@ -1,44 +1,133 @@
-"""Does routing help with pairs of a colour and a shape that training never shows?
+"""Does routing along a parse tree help with swapped colours, or with new structures of question?
 
-    python recipes/study_cogent.py
+    KERAS_BACKEND=jax python recipes/study_cogent.py
 
-The scenes and questions are generated. `docs/results.md` has the result and its time.
+The grids, questions and trees are generated. Each run trains until it passes 99.5% on validation
+questions, or to the limit, so that the variants are compared once they have learned the task.
+
+The contrasts, fixed before any test question was scored, are `parser` against `none` and `parser`
+against `scrambled`, on each of B, `exists-2-hops` and `and-1-hop`. Each of the six is a mean over
+paired seeds, and counts as a difference only if its 95% interval leaves out 0. The study holds only
+if `none` passes 99% on A. The steps to 99% are reported apart, as they measure speed.
+
+`docs/results.md` has the result and its time.
 """
 
-from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import keras
+import numpy as np
 
 import relvit_keras as rk
 
-study = rk.recipes.Study("cogent", seeds=5)
-flags = study.flags
+VARIANTS = {"none": "none", "unary": "unary", "parser": "parser", "scrambled": "parser"}
+CONTRASTS = [("parser", "none"), ("parser", "scrambled")]
+RATES = [2e-3, 4e-3]  # `--tune --seeds 1` starts a run of every variant at each.
+TUNING_STEPS = 5000
+CHOSEN_RATES = {"none": 2e-3, "unary": 2e-3, "parser": 2e-3, "scrambled": 2e-3}
+PLAN: dict[str, Any] = {
+    "questions": {"train": 128_000, "val": 2400, "test": 6000},
+    "batch_size": 32,
+    "check_every": 500,
+    "step_limit": 32_000,
+    "target": 0.995,
+}
+TESTS: dict[str, Any] = {
+    "A": {},
+    "B": {"condition": "B"},
+    "exists-2-hops": {"structures": ["exists-2-hops"]},
+    "and-1-hop": {"structures": ["and-1-hop"]},
+}
 
-counts = {"train": 5000, "val": 400} | ({} if flags.tune else {"test": 600, "test_b": 600})
-# Questions about attributes only: counts and relations take several times as long to learn.
-table = study.drawn(
-    lambda folder: rk.data.draw_question_scenes(folder, counts, 32, question_types=["attribute"]),
-)
 
-common = rk.training.Settings(
-    model="lr-capsule",
-    backbone="tiny_cnn",
-    image_size=32,
-    max_words=7,
-    aux="none",
-    epochs=7,
-    learning_rate=4e-3,  # It gave each routing its best validation accuracy: --tune --seeds 1.
-)
-routings = {name: replace(common, routing=name) for name in ("none", "unary", "parser")}
-guided = replace(
-    routings["parser"],
-    aux="relvit",
-    aux_schedule="paper",
-    skip_augmentations=("hue", "grey", "crop"),  # Each could change a view's concepts.
-    # Two scenes that share a concept have little else in common. At 0.02 the targets turn uniform.
-    teacher_momentum=0.99,
-    teacher_temperature=0.005,
-)
+@cache
+def drawn(split: str) -> rk.data.GridQuestions:
+    part = "test" if split in TESTS else split
+    seed = list(PLAN["questions"]).index(part)
+    return rk.data.draw_grid_questions(PLAN["questions"][part], seed=seed, **TESTS.get(split, {}))
 
-if flags.tune:
-    study.tune(table, routings, [4e-3, 7e-3])
+
+@cache
+def arrays(split: str, encoder: rk.language.QuestionEncoder, scrambled: bool) -> tuple[Any, Any]:
+    grids = drawn(split).scrambled() if scrambled else drawn(split)
+    # At 1, the features would drown among the model's coordinate channels.
+    inputs = {"features": 4 * grids.features, **encoder.encode(grids.questions, grids.heads)}
+    return inputs, grids.answers
+
+
+def new_model(routing: str) -> rk.models.LRCapsule:
+    grids = drawn("train")
+    model = rk.models.LRCapsule.from_preset(
+        "small",
+        None,
+        rk.language.build_vocabulary(grids.questions),
+        grids.ANSWERS,
+        max_words=grids.MAX_WORDS,
+        num_layers=4,
+        num_capsules=6,
+        routing=routing,
+    )
+    model.build({"features": (None, *grids.features.shape[1:])})
+    # A 3 x 3 window spans the grid. The first two start on their own cell, to keep things apart.
+    window = np.full((3, 3, 1, 1), 0.3, "float32")
+    window[1, 1] = 10
+    for kernel in (model.stem.kernel, model.capsule_layers[0].kernel):
+        kernel.assign(kernel.numpy() * window)
+    return model
+
+
+class StopAtTarget(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.model.stop_training = logs["val_accuracy"] > PLAN["target"]
+
+
+def train(
+    variant: str, rate: float, seed: int, most_steps: int, tests: list[str]
+) -> dict[str, Any]:
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(seed)
+    model = new_model(VARIANTS[variant])
+    data = partial(arrays, encoder=model.encoder, scrambled=variant == "scrambled")
+    limit, every = PLAN["step_limit"], PLAN["check_every"]
+    rates = keras.optimizers.schedules.CosineDecay(0.0, limit, warmup_target=rate, warmup_steps=200)
+    model.compile(
+        keras.optimizers.Adam(rates),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+    )
+    curve = model.fit(
+        *data("train"),
+        PLAN["batch_size"],
+        epochs=most_steps // every,
+        steps_per_epoch=every,
+        validation_data=data("val"),
+        validation_batch_size=200,
+        callbacks=[StopAtTarget()],
+        verbose=0,
+    ).history["val_accuracy"]
+
+    scores = {"val": 100 * curve[-1]}
+    for split in tests:
+        logs = model.evaluate(*data(split), 200, verbose=0, return_dict=True)
+        scores[split] = 100 * logs["accuracy"]
+    reached = [every * check for check, score in enumerate(curve, 1) if score >= 0.99]
+    steps = {"steps to 99%": min(reached, default=None), "steps trained": every * len(curve)}
+    return {"scores": scores, "counts": steps, "validation": curve}
+
+
+study = rk.recipes.Study("cogent", seeds=3)
+if study.flags.tune:
+    trials = {f"{name}-{rate}": (name, rate) for name in VARIANTS for rate in RATES}
+    first_seed, most_steps, tests, contrasts = 100, TUNING_STEPS, [], []
 else:
-    study.compare(table, routings | {"parser+relvit": guided})
+    trials = {name: (name, CHOSEN_RATES[name]) for name in VARIANTS}
+    first_seed, most_steps, tests, contrasts = 0, PLAN["step_limit"], list(TESTS), CONTRASTS
+
+results: dict[str, list[Any]] = {name: [] for name in trials}
+for seed in range(first_seed, first_seed + study.flags.seeds):
+    for name, (variant, rate) in trials.items():
+        run = partial(train, variant, rate, seed, most_steps, tests)
+        plan = PLAN | {"rate": rate, "most_steps": most_steps}
+        results[name].append(study.once(name, seed, plan, run))
+study.print_results(results, contrasts)

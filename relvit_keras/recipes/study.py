@@ -1,8 +1,11 @@
 """What a study's script needs: its flags, equal tuning, the comparison and three measurements."""
 
 import argparse
+import json
+import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +17,17 @@ from tabulate import tabulate
 from relvit_keras import report, training
 from relvit_keras.data.tables.reading import load_table
 from relvit_keras.data.tables.records import Table
+from relvit_keras.errors import InputError
+from relvit_keras.jsonfile import read_json
+from relvit_keras.metrics.paired import paired_difference, spread
 from relvit_keras.recipes.flags import behave_as_a_command
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
 from relvit_keras.settings import Settings
 from relvit_keras.training.comparison import against_the_first, last_epochs_scores
+from relvit_keras.writing import write_json
 
+_log = logging.getLogger(__name__)
 _OUT = "gets tuning/ or test/; default: %(default)s"
 
 
@@ -45,6 +53,8 @@ class Study:
         parser.add_argument("--seeds", type=int, default=seeds, help="default: %(default)s")
         parser.add_argument("--tune", action="store_true", help="try settings, on no test row")
         self.flags = parser.parse_args()
+        if self.flags.seeds < 1:
+            parser.error("--seeds must be 1 or more")
         self.flags.out /= "tuning" if self.flags.tune else "test"
         behave_as_a_command()
 
@@ -84,21 +94,93 @@ class Study:
         ]
         print(tabulate(measured, "keys", "github", floatfmt=".2f"))
 
+    def once(
+        self, name: str, seed: int, plan: Mapping[str, Any], train: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """What `train` returns, and its `"seconds"`, for a study that calls `fit` itself.
+
+        It is kept in `results/NAME/seed-N.json`, and read from there the next time.
+
+        Args:
+            name: The variant's.
+            seed: The run's.
+            plan: The run's settings. A result that was kept under other settings is refused.
+            train: Trains one run. It and `plan` may hold only what JSON can.
+        """
+        path = self.flags.out / "results" / name / f"seed-{seed}.json"
+        if not path.exists():
+            _log.info(f"{name}, seed {seed}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            start = time.perf_counter()
+            result = train() | {"seconds": time.perf_counter() - start}
+            write_json(path, {"plan": plan, "result": result})
+        kept = read_json(path)
+        if kept.get("plan") != json.loads(json.dumps(plan)):
+            raise InputError(f"{path} is of other settings, {kept.get('plan')}. Give a new --out")
+        return dict(kept["result"])
+
+    def print_results(
+        self,
+        results: Mapping[str, Sequence[Mapping[str, Any]]],
+        contrasts: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        """Print mean scores, paired differences with 95% intervals, and each run's counts.
+
+        Args:
+            results: Each variant's, from `once`, in the order of the seeds. Each holds `"scores"`
+                by split, and `"counts"` by name, where None is a count that was never reached.
+            contrasts: Pairs of a variant and its baseline.
+        """
+        scores = {name: _by_key(runs, "scores") for name, runs in results.items()}
+        means = [
+            {"score": name} | {split: _cell(spread(values)) for split, values in own.items()}
+            for name, own in scores.items()
+        ]
+        differences = [
+            {"difference": f"{name} - {baseline}"}
+            | {
+                split: _difference(paired_difference(values, scores[baseline][split]))
+                for split, values in scores[name].items()
+            }
+            for name, baseline in contrasts
+        ]
+        counts = [
+            {"each seed": name}
+            | {
+                key: ", ".join("never" if count is None else str(count) for count in values)
+                for key, values in _by_key(runs, "counts").items()
+            }
+            | {"s a run": round(mean(run["seconds"] for run in runs))}
+            for name, runs in results.items()
+        ]
+        for rows in filter(None, (means, differences, counts)):
+            _print_table(rows)
+
+
+def _by_key(runs: Sequence[Mapping[str, Any]], part: str) -> dict[str, list[Any]]:
+    return {key: [run[part][key] for run in runs] for key in runs[0][part]}
+
 
 def _print_scores(title: str, splits: Mapping[str, Mapping[str, Any]]) -> None:
     rows = [
         {title: name} | {split: _cell(found[name]) for split, found in splits.items()}
         for name in next(iter(splits.values()))
     ]
+    _print_table(rows)
+
+
+def _print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     print(tabulate(rows, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
 
 
 def _cell(found: Mapping[str, Any]) -> str:
     text = f"{found['mean']:.1f}" + (f" ± {found['sd']:.1f}" if found["sd"] is not None else "")
-    if found.get("interval"):
-        low, high = found["interval"]
-        text += f", {found['difference']:+.1f} ({low:+.1f} to {high:+.1f}): {found['verdict']}"
-    return text
+    return f"{text}, {_difference(found)}" if found.get("interval") else text
+
+
+def _difference(found: Mapping[str, Any]) -> str:
+    interval = " ({:+.1f} to {:+.1f})".format(*found["interval"]) if found["interval"] else ""
+    return f"{found['difference']:+.1f}{interval}: {found['verdict']}"
 
 
 def _measure(folders: Sequence[Path]) -> dict[str, float]:

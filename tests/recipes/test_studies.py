@@ -66,26 +66,6 @@ def test_tuning_sees_no_test_scene_or_unseen_pair(planned):
     assert all(unseen) and unseen[0].isdisjoint(unseen[1])
 
 
-def test_each_routing_tries_the_same_rates_on_validation_questions_alone(planned, monkeypatch):
-    draw = rk.data.draw_question_scenes
-    monkeypatch.setattr(
-        rk.data,
-        "draw_question_scenes",
-        lambda folder, counts, *rest, **more: draw(folder, dict.fromkeys(counts, 3), *rest, **more),
-    )
-    table, variants = planned("cogent")
-    assert table.splits == ["train", "val", "test", "test_b"]
-    table, trials = planned("cogent", "--tune")
-    assert table.splits == ["train", "val"]
-    rates = {trial.learning_rate for trial in trials.values()}
-    assert len(rates) > 1 and {variant.learning_rate for variant in variants.values()} <= rates
-    assert set(trials.values()) == {
-        replace(variants[name], learning_rate=rate)
-        for name in ("none", "unary", "parser")
-        for rate in rates
-    }
-
-
 def test_the_first_photos_of_each_action_are_taken_by_name(planned, tmp_path):
     photos = photo_table(tmp_path / "photos.csv")
     table, _ = planned("actions", photos)
