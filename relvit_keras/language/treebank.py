@@ -15,7 +15,7 @@ Question: TypeAlias = tuple[str, tuple[int, ...] | None]
 _Item = TypeVar("_Item")
 
 _MOST_QUESTIONS = 30_000
-_MOST_VARIATIONS = 24_000  # About a minute of spaCy's on one core.
+_MOST_VARIATIONS, _MOST_VARIED_WORDS = 24_000, 300_000  # About a minute of spaCy's on one core.
 _VARIATIONS_OF_EACH = 8
 _TRIES = 4
 
@@ -35,7 +35,12 @@ def treebank(questions: Sequence[Question], parser: str) -> tuple[list[Tree], li
     """
     random = Random(0)
     chosen = random.sample(questions, min(len(questions), _MOST_QUESTIONS))
-    each = min(_VARIATIONS_OF_EACH, _MOST_VARIATIONS / max(1, len(chosen)))
+    words = sum(len(split_words(text)) for text, _ in chosen)
+    each = min(
+        _VARIATIONS_OF_EACH,
+        _MOST_VARIATIONS / max(1, len(chosen)),
+        _MOST_VARIED_WORDS / max(1, words),
+    )
     given = [(text, heads) for text, heads in chosen if heads is not None]
     own, varied = _given_trees(given, int(each * len(given)), random)
     if texts := [text for text, heads in chosen if heads is None]:

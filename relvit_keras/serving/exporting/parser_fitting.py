@@ -16,11 +16,11 @@ from relvit_keras.progress import progress
 from relvit_keras.serving.exporting.parser import FittedParser, word_ids
 
 # Raise it with any change to the network, the variations or the fit: stored parsers are refitted.
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 
 _LEAST_MAX_WORDS = 64
-_EPOCHS = 10
-_MOST_STEPS = 4000
+_EPOCHS = 6
+_MOST_STEPS = 3000  # About a minute on two cores.
 _WORDS_IN_A_BATCH = 512
 _LEARNING_RATE = 5e-3
 _OWN_REPEATS = 2
