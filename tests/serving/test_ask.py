@@ -15,7 +15,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 import relvit_keras as rk
 from relvit_keras.serving import Client
 from relvit_keras.serving.exporting.layouts import GraphParser
-from tests.helpers import ROOT, python
+from tests.helpers import BACKEND, ROOT, python
 from tests.serving.checks import assert_same_predictions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(were cut|knows no word)")
@@ -145,13 +145,14 @@ def own_run(question_scenes, tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="the fault would not reach a second process")
 def test_an_own_routed_model_from_a_faulty_graph_to_a_run_with_no_rows(
     own_run, server, photos, monkeypatch
 ):
     folder = server.repository / "own-routed"
     with monkeypatch.context() as patch:
         lay_out = GraphParser.__call__
-        patch.setattr(GraphParser, "__call__", lambda *given: lay_out(*given)[:, ::-1])
+        patch.setattr(GraphParser, "__call__", lambda *given: lay_out(*given) + 1)
         with pytest.raises(rk.InputError, match="apart in their layouts"):
             rk.load_run(own_run).export(folder)
 

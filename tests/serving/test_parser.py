@@ -47,10 +47,8 @@ def test_it_learns_a_tables_own_trees_with_no_spacy(question_scenes):
     assert (parser.layouts(list(new), encoder) == expected).all(axis=(1, 2)).mean() > 0.9
 
 
-def test_it_learns_what_spacy_would_prune(question_scenes):
-    table = rk.data.load_table(question_scenes)
-    known = dict.fromkeys(table.questions("train"))
-    parser = fit_parser(*treebank(list(known.items()), "en_core_web_sm"), 14)
+def test_it_learns_what_spacy_would_prune(routed_export, question_scenes):
+    table, parser = rk.data.load_table(question_scenes), parser_of(routed_export.run)
     encoder, new = QuestionEncoder((), 20, 3, prune=True), table.questions("test")
     is_kept = encoder.encode(new)["layout"] >= 0
     assert ((parser.layouts(new, encoder) >= 0) == is_kept).all(axis=(1, 2)).mean() > 0.8
