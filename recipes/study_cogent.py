@@ -23,16 +23,17 @@ import relvit_keras as rk
 
 VARIANTS = {"none": "none", "unary": "unary", "parser": "parser", "scrambled": "parser"}
 CONTRASTS = [("parser", "none"), ("parser", "scrambled")]
-RATES = [2e-3, 4e-3]  # `--tune --seeds 1` starts a run of every variant at each.
-TUNING_STEPS = 5000
-CHOSEN_RATES = {"none": 2e-3, "unary": 2e-3, "parser": 2e-3, "scrambled": 2e-3}
+RATES = [2e-3, 4e-3]  # `--tune --seeds 1` tries each for every variant.
+CHOSEN_RATES = {"none": 4e-3, "unary": 4e-3, "parser": 2e-3, "scrambled": 2e-3}
 PLAN: dict[str, Any] = {
     "questions": {"train": 128_000, "val": 2400, "test": 6000},
     "batch_size": 32,
     "check_every": 500,
-    "step_limit": 32_000,
+    "step_limit": 20_000,
+    "decay_steps": 20_000,
     "target": 0.995,
 }
+TUNING_PLAN = PLAN | {"step_limit": 5000, "decay_steps": 32_000}  # The rate stays near its peak.
 TESTS: dict[str, Any] = {
     "A": {},
     "B": {"condition": "B"},
@@ -82,24 +83,24 @@ class StopAtTarget(keras.callbacks.Callback):
         self.model.stop_training = logs["val_accuracy"] > PLAN["target"]
 
 
-def train(
-    variant: str, rate: float, seed: int, most_steps: int, tests: list[str]
-) -> dict[str, Any]:
+def train(variant: str, seed: int, plan: dict[str, Any], tests: list[str]) -> dict[str, Any]:
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)
     model = new_model(VARIANTS[variant])
     data = partial(arrays, encoder=model.encoder, scrambled=variant == "scrambled")
-    limit, every = PLAN["step_limit"], PLAN["check_every"]
-    rates = keras.optimizers.schedules.CosineDecay(0.0, limit, warmup_target=rate, warmup_steps=200)
+    rates = keras.optimizers.schedules.CosineDecay(
+        0.0, plan["decay_steps"], warmup_target=plan["rate"], warmup_steps=200
+    )
     model.compile(
         keras.optimizers.Adam(rates),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
+    every = plan["check_every"]
     curve = model.fit(
         *data("train"),
-        PLAN["batch_size"],
-        epochs=most_steps // every,
+        plan["batch_size"],
+        epochs=plan["step_limit"] // every,
         steps_per_epoch=every,
         validation_data=data("val"),
         validation_batch_size=200,
@@ -119,15 +120,15 @@ def train(
 study = rk.recipes.Study("cogent", seeds=3)
 if study.flags.tune:
     trials = {f"{name}-{rate}": (name, rate) for name in VARIANTS for rate in RATES}
-    first_seed, most_steps, tests, contrasts = 100, TUNING_STEPS, [], []
+    first_seed, common, tests, contrasts = 100, TUNING_PLAN, [], []
 else:
     trials = {name: (name, CHOSEN_RATES[name]) for name in VARIANTS}
-    first_seed, most_steps, tests, contrasts = 0, PLAN["step_limit"], list(TESTS), CONTRASTS
+    first_seed, common, tests, contrasts = 0, PLAN, list(TESTS), CONTRASTS
 
 results: dict[str, list[Any]] = {name: [] for name in trials}
 for seed in range(first_seed, first_seed + study.flags.seeds):
     for name, (variant, rate) in trials.items():
-        run = partial(train, variant, rate, seed, most_steps, tests)
-        plan = PLAN | {"rate": rate, "most_steps": most_steps}
+        plan = common | {"rate": rate}
+        run = partial(train, variant, seed, plan, tests)
         results[name].append(study.once(name, seed, plan, run))
 study.print_results(results, contrasts)

@@ -112,6 +112,6 @@ def test_a_run_trains_until_the_target_or_the_limit(study, monkeypatch):
         script = study()
     for target, steps in ((1, 6), (0, 3)):
         script.PLAN.update(batch_size=16, check_every=3, step_limit=6, target=target)
-        result = script.train("none", 1e-3, 0, 6, ["B"])
+        result = script.train("none", 0, script.PLAN | {"rate": 1e-3}, ["B"])
         assert result["counts"] == {"steps to 99%": None, "steps trained": steps}
         assert list(result["scores"]) == ["val", "B"]
