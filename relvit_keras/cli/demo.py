@@ -35,12 +35,12 @@ def prepare_questions(out: Path, quick: bool) -> tuple[Path, Settings]:
         image_size=32,
         max_words=7,
         aux="none",
-        epochs=2 if quick else 8,
+        epochs=2 if quick else 7,
         learning_rate=5e-3,
     )
-    # Counts and relations take twice as long to learn as the demo may run.
+    # Counts, relations and the full scenes take longer to learn than the demo may run.
     path = draw_question_scenes(
-        out / "scenes", counts, settings.image_size, question_types=["attribute"]
+        out / "scenes", counts, settings.image_size, question_types=["attribute"], simple=True
     )
     return path, settings
 

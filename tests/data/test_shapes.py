@@ -94,3 +94,16 @@ def test_a_seed_fixes_the_scenes_and_none_are_overwritten(tmp_path):
     assert files("a", 0) == files("b", 0) != files("c", 1)
     with pytest.raises(rk.InputError, match="already holds"):
         files("a", 1)
+
+
+def test_a_simple_scene_has_four_colours_and_a_quadrant_for_each_thing():
+    rng = np.random.default_rng(0)
+    scenes = [shapes.sample_scene(rng, "A", simple=True) for _ in range(50)]
+    pairs = {(thing.shape, thing.color) for things in scenes for thing in things}
+    assert {colour for shape, colour in pairs if shape == "square"} == {"blue", "yellow"}
+    assert {colour for _, colour in pairs} == {"blue", "yellow", "red", "green"}
+    places = [{(thing.x, thing.y) for thing in things} for things in scenes]
+    assert list(map(len, places)) == list(map(len, scenes))
+    assert {len(things) for things in scenes} == {2, 3, 4}
+    assert {(things[0].x, things[0].y) for things in scenes} == set().union(*places)
+    assert set().union(*places) == {(x, y) for x in (0.25, 0.75) for y in (0.25, 0.75)}

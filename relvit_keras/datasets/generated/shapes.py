@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from relvit_keras.datasets.generated.scenes import new_table_path
@@ -28,9 +29,11 @@ _PALETTES = {
     "A": {"square": _FIRST, "triangle": _SECOND, "circle": _FIRST + _SECOND},
     "B": {"square": _SECOND, "triangle": _FIRST, "circle": _FIRST + _SECOND},
 }
+_SIMPLE_COLOURS = ["blue", "yellow", "red", "green"]
 _SIDES = {"square": 4, "triangle": 3, "circle": 32}
 _RADII = {"small": 0.11, "large": 0.17}  # As shares of the scene's side.
 _CANVAS = 192
+_QUADRANTS = [(0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75)]
 
 
 def draw_question_scenes(
@@ -39,6 +42,8 @@ def draw_question_scenes(
     size: int = 48,
     seed: int = 0,
     question_types: Collection[str] = QUESTION_TYPES,
+    *,
+    simple: bool = False,
 ) -> Path:
     """Draw scenes of two to four shapes, and write a table of questions about them.
 
@@ -52,9 +57,12 @@ def draw_question_scenes(
         size: The side of each image.
         seed: With the split's name and a scene's number, fixes that scene and its questions.
         question_types: Of "attribute", "count", "comparison" and "relation", those to keep.
+        simple: Use only blue, yellow, red and green, and centre each thing in its own quadrant. A
+            backbone with random weights learns such scenes much sooner.
     """
     for kind in question_types:
         require_choice("question_types", kind, QUESTION_TYPES)
+    colours = _colours(simple)
     path = new_table_path(folder)
     wanted = [(split, number) for split, count in counts.items() for number in range(count)]
     with path.open("w", newline="", encoding="utf-8") as file:
@@ -64,10 +72,10 @@ def draw_question_scenes(
         )
         for split, number in progress(wanted, "Drawing scenes"):
             rng = np.random.default_rng([seed, number, *split.encode()])
-            things = sample_scene(rng, "B" if split.endswith("_b") else "A")
+            things = sample_scene(rng, "B" if split.endswith("_b") else "A", simple)
             name = f"images/{split}_{number:05}.png"
             draw(things, size).save(path.parent / name)
-            for kind, (words, heads), answer in ask(things, list(_COLOURS), list(_SIDES), rng):
+            for kind, (words, heads), answer in ask(things, colours, list(_SIDES), rng):
                 if kind not in question_types:
                     continue
                 named = {word.removesuffix("s") for word in words} & {*_COLOURS, *_SIDES}
@@ -77,18 +85,31 @@ def draw_question_scenes(
     return path
 
 
-def sample_scene(rng: np.random.Generator, condition: str) -> list[Thing]:
+def sample_scene(rng: np.random.Generator, condition: str, simple: bool = False) -> list[Thing]:
     shapes = rng.choice(list(_SIDES), rng.integers(2, 5)).tolist()
     sizes = rng.choice(list(_RADII), len(shapes)).tolist()
     radii = np.array([_RADII[size] for size in sizes])[:, None]
+    places = rng.permutation(_QUADRANTS)[: len(shapes)] if simple else _places_apart(rng, radii)
+    palettes = {
+        shape: [colour for colour in palette if colour in _colours(simple)]
+        for shape, palette in _PALETTES[condition].items()
+    }
+    return [
+        Thing(size, str(rng.choice(palettes[shape])), shape, x, y)
+        for size, shape, (x, y) in zip(sizes, shapes, places.tolist(), strict=True)
+    ]
+
+
+def _colours(simple: bool) -> list[str]:
+    return _SIMPLE_COLOURS if simple else list(_COLOURS)
+
+
+def _places_apart(rng: np.random.Generator, radii: NDArray[np.float64]) -> NDArray[np.float64]:
     while True:
-        places = rng.uniform(radii, 1 - radii, (200, len(shapes), 2))
-        gaps = np.linalg.norm(places[:, :, None] - places[:, None], axis=-1) + np.eye(len(shapes))
+        places = rng.uniform(radii, 1 - radii, (200, len(radii), 2))
+        gaps = np.linalg.norm(places[:, :, None] - places[:, None], axis=-1) + np.eye(len(radii))
         if len(apart := places[(gaps > radii + radii.T).all(axis=(1, 2))]):
-            return [
-                Thing(size, str(rng.choice(_PALETTES[condition][shape])), shape, x, y)
-                for size, shape, (x, y) in zip(sizes, shapes, apart[0].tolist(), strict=True)
-            ]
+            return apart[0]
 
 
 def draw(things: list[Thing], size: int) -> Image.Image:
