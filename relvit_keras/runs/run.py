@@ -143,7 +143,7 @@ class Run:
     ) -> Path:
         """Write the next SavedModel version in `folder`, and return it. See `serving.export`.
 
-        The first export of a routed model takes a minute or two more, to fit the parser of the
+        The first export of a routed model takes a few minutes more, to fit the parser of the
         signature `ask`. The run keeps that for later exports.
 
         Args:
