@@ -32,7 +32,7 @@ class ParserNetwork(keras.Model):
         seeds = keras.random.SeedGenerator(0)
         vectors = keras.initializers.RandomNormal(stddev=0.3, seed=seeds)
         self.embedding = self.add_weight((num_ids, _WIDTH), vectors, name="embedding")
-        kinds = {"w": GatedWindow, "a": WordAttention}
+        kinds: dict[str, Any] = {"w": GatedWindow, "a": WordAttention}
         self.blocks = [kinds[kind](seeds, dtype="float32") for kind in _BLOCKS]
         self.arcs = PairScores(1, seeds, dtype="float32")
         self.nouns = _dense(self, "nouns", _WIDTH, 2, seeds)
