@@ -107,3 +107,11 @@ def test_a_simple_scene_has_four_colours_and_a_quadrant_for_each_thing():
     assert {len(things) for things in scenes} == {2, 3, 4}
     assert {(things[0].x, things[0].y) for things in scenes} == set().union(*places)
     assert set().union(*places) == {(x, y) for x in (0.25, 0.75) for y in (0.25, 0.75)}
+
+
+def test_splits_share_no_simple_scene(tmp_path):
+    shapes.draw_question_scenes(tmp_path, {"a": 300, "b": 300}, 32, simple=True)
+    first, second = ({p.read_bytes() for p in tmp_path.glob(f"images/{s}_*")} for s in "ab")
+    assert len(first) < 300 and first.isdisjoint(second)
+    with pytest.raises(rk.InputError, match="at most"):
+        shapes.draw_question_scenes(tmp_path / "more", {"a": 10**5}, simple=True)

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from relvit_keras.datasets.generated.scenes import new_table_path
 from relvit_keras.datasets.generated.shape_questions import QUESTION_TYPES, Thing, ask
-from relvit_keras.errors import require_choice
+from relvit_keras.errors import InputError, require_choice
 from relvit_keras.progress import progress
 
 _COLOURS = {
@@ -33,6 +33,7 @@ _SIMPLE_COLOURS = ["blue", "yellow", "red", "green"]
 _SIDES = {"square": 4, "triangle": 3, "circle": 32}
 _RADII = {"small": 0.11, "large": 0.17}  # As shares of the scene's side.
 _CANVAS = 192
+_MOST_SIMPLE = 50_000  # Of the 83,456 that a condition has.
 _QUADRANTS = [(0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75)]
 
 
@@ -58,10 +59,14 @@ def draw_question_scenes(
         seed: With the split's name and a scene's number, fixes that scene and its questions.
         question_types: Of "attribute", "count", "comparison" and "relation", those to keep.
         simple: Use only blue, yellow, red and green, and centre each thing in its own quadrant. A
-            backbone with random weights learns such scenes much sooner.
+            backbone with random weights learns such scenes much sooner. One that another split
+            has is drawn again.
     """
     for kind in question_types:
         require_choice("question_types", kind, QUESTION_TYPES)
+    if simple and sum(counts.values()) > _MOST_SIMPLE:
+        raise InputError(f"simple scenes are few: draw at most {_MOST_SIMPLE:,}")
+    split_of: dict[frozenset[Thing], str] = {}  # Simple scenes recur, and splits may share none.
     colours = _colours(simple)
     path = new_table_path(folder)
     wanted = [(split, number) for split, count in counts.items() for number in range(count)]
@@ -72,7 +77,10 @@ def draw_question_scenes(
         )
         for split, number in progress(wanted, "Drawing scenes"):
             rng = np.random.default_rng([seed, number, *split.encode()])
-            things = sample_scene(rng, "B" if split.endswith("_b") else "A", simple)
+            condition = "B" if split.endswith("_b") else "A"
+            things = sample_scene(rng, condition, simple)
+            while simple and split_of.setdefault(frozenset(things), split) != split:
+                things = sample_scene(rng, condition, simple)
             name = f"images/{split}_{number:05}.png"
             draw(things, size).save(path.parent / name)
             for kind, (words, heads), answer in ask(things, colours, list(_SIDES), rng):
