@@ -137,7 +137,8 @@ class QuestionModel(backend.Steps):
         elif self.text_encoder:
             self._require_keys(inputs, ("pieces",))
             vectors = self.text_encoder(inputs["pieces"], num_words=question.shape[1])
-        return Reading(*self.reader(question, vectors), word_mask(question))
+        states, summary = self.reader(question, vectors)
+        return Reading(states, summary, word_mask(question))
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> keras.KerasTensor:
         self._require_keys(inputs, ("question",))
@@ -153,9 +154,9 @@ class QuestionModel(backend.Steps):
 
     def _add_reader(self, embedding_dim: int, units: int, bidirectional: bool) -> None:
         text = self.text_encoder
-        words = (None, text.width) if text else (self.encoder.num_ids, embedding_dim)
+        num_ids, width = (None, text.width) if text else (self.encoder.num_ids, embedding_dim)
         self.reader = QuestionReader(
-            *words, units, bidirectional, dtype=self.dtype_policy, name="question_reader"
+            num_ids, width, units, bidirectional, dtype=self.dtype_policy, name="question_reader"
         )
 
     def _build_early(self) -> None:
