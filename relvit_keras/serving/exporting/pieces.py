@@ -1,6 +1,5 @@
 """`language.pieces.WordPieces.encode`, in TensorFlow's own ops."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import tensorflow as tf
 
 from relvit_keras.language import pieces as rules
 from relvit_keras.language.pieces import NOTHING, WordPieces
-from relvit_keras.language.words import WORD
+from relvit_keras.serving.exporting.words import word_characters
 
 
 class PieceEncoder(tf.Module):
@@ -81,7 +80,7 @@ def _respellings(pieces: WordPieces) -> dict[str, str]:
         between_letters = normalizer.normalize_str(f"a{character}a")
         return " ".join(part for part, _ in splitter.pre_tokenize_str(between_letters))[1:-1]
 
-    characters = "".join(WORD.findall("".join(map(chr, range(sys.maxunicode + 1)))))
+    characters = "".join(word_characters())
     return {character: new for character in characters if (new := respelt(character)) != character}
 
 

@@ -50,8 +50,14 @@ def split_questions(questions: tf.Tensor, max_words: int) -> tf.Tensor:
 
 
 @cache
+def word_characters() -> list[str]:
+    """Every character that a word may hold, in runs of consecutive code points."""
+    return WORD.findall("".join(map(chr, range(sys.maxunicode + 1))))
+
+
+@cache
 def _between_words() -> str:
     """Spelled out as ranges: TensorFlow's own letter classes are not Python's."""
-    runs = WORD.findall("".join(map(chr, range(sys.maxunicode + 1))))
+    runs = word_characters()
     ranges = "".join(rf"\x{{{ord(run[0]):x}}}-\x{{{ord(run[-1]):x}}}" for run in runs)
     return f"[^{ranges}]+"
