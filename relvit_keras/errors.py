@@ -49,3 +49,8 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
     """The first few names, for a message."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 row`, `20,000 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -43,5 +43,5 @@ def systematic_split(
 def table_warnings(table: Table) -> list[str]:
     """What can be trained on, but may not be what was meant."""
     unseen = [label for label, count in count_labels(table).get(TRAIN, {}).items() if not count]
-    warnings = [*task_of(table).warnings(table, unseen), *label_warnings(table)]
+    warnings = [*table.notes, *task_of(table).warnings(table, unseen), *label_warnings(table)]
     return [f"{table.source}: {warning}" for warning in warnings]

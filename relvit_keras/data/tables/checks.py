@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from relvit_keras import limits
-from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, terms
+from relvit_keras.data.tables.records import TRAIN, Record, Table, terms
 from relvit_keras.data.tables.screening import screen
 from relvit_keras.errors import InputError, some_of
 
@@ -76,7 +76,7 @@ def _split_problems(table: Table) -> list[str]:
         problem = f"no 'train' rows; its splits are {', '.join(table.splits)}"
     elif not any(row.labels for row in table.rows(TRAIN)):
         problem = "no training row has a label"
-    elif not any(row.labels for row in table.records if row.split == VAL):
+    elif not any(row.labels for row in table.records if row.split == table.val_split):
         problem = (
             "no labelled 'val' row to choose a checkpoint by. Mark some; or, to have them held "
             f"out, give {terms(table).held_out_from} two or more training "

@@ -5,6 +5,7 @@ from unicodedata import normalize
 
 from PIL import Image
 
+from relvit_keras.data.tables.files import image_files as image_files
 from relvit_keras.data.tables.records import TRAIN, Record, split_name
 from relvit_keras.errors import InputError
 

@@ -13,8 +13,9 @@ from typing import Any
 
 from relvit_keras.data.tables.columns import header_fault, task_cells, to_record
 from relvit_keras.data.tables.folders import read_class_folders
+from relvit_keras.data.tables.hints import NO_HINTS, Hints
 from relvit_keras.data.tables.holdout import hold_out, require_share
-from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, locate
+from relvit_keras.data.tables.records import TRAIN, Record, Table, locate
 from relvit_keras.errors import InputError
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -25,7 +26,17 @@ _Rows = Iterator[tuple[int, Mapping[str, Any] | str]]
 _HeaderCheck = Callable[[list[str]], str | None]
 
 
-def load_table(path: str | os.PathLike[str], *, val_share: float = 0.1, seed: int = 0) -> Table:
+def load_table(
+    path: str | os.PathLike[str],
+    *,
+    val_share: float = 0.1,
+    seed: int = 0,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    label_separator: str | None = None,
+    images: str | os.PathLike[str] | None = None,
+) -> Table:
     """Read a table of labelled images or of questions. Only `require_trainable` opens the images.
 
     Args:
@@ -38,15 +49,21 @@ def load_table(path: str | os.PathLike[str], *, val_share: float = 0.1, seed: in
         InputError: Naming the file, and the row and cause of every fault.
     """
     require_share(val_share)
-    table = read_table(path)
-    if VAL in table.splits or not val_share:
+    table = read_table(
+        path, Hints(image_column, label_column, split_column, label_separator, images)
+    )
+    if table.val_split or not val_share:
         return table
     records = hold_out(table.records, val_share, seed, by_class=not table.has_questions)
-    return Table(table.source, records, made_val=True)
+    return replace(table, records=records, made_val=True)
 
 
 def read_table(
-    path: str | os.PathLike[str], *, default_split: str = TRAIN, need_labels: bool = True
+    path: str | os.PathLike[str],
+    hints: Hints = NO_HINTS,
+    *,
+    default_split: str = TRAIN,
+    need_labels: bool = True,
 ) -> Table:
     """Read a table as it is written, with `default_split` for the rows that name none."""
     source = Path(os.path.abspath(os.path.expanduser(path)))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from relvit_keras.errors import InputError
 
 TRAIN, VAL, TEST = "train", "val", "test"
+_OTHER_NAMES_OF_VAL = ("valid", "validation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ class Table:
         outputs: If given, fixes the `labels`.
         made_val: Whether `load_table` chose the `val` rows.
         left_out: Why `require_trainable` dropped any rows.
+        notes: Warnings from reading it, such as of a column that was ignored.
     """
 
     source: Path
@@ -72,6 +74,7 @@ class Table:
     outputs: tuple[str, ...] | None = None
     made_val: bool = False
     left_out: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", Path(self.source))
@@ -94,14 +97,21 @@ class Table:
         return sorted({concept for record in self.records for concept in record.concepts})
 
     @cached_property
+    def val_split(self) -> str | None:
+        """The split that chooses the checkpoint: `val`, or else `valid` or `validation`."""
+        return val_split_of(self.records)
+
+    @cached_property
     def splits(self) -> list[str]:
         """The splits that have rows: train, val and test first, then the others by name."""
         found = {record.split for record in self.records}
-        usual = [split for split in (TRAIN, VAL, TEST) if split in found]
+        usual = [split for split in (TRAIN, self.val_split or VAL, TEST) if split in found]
         return usual + sorted(found.difference(usual))
 
     def rows(self, split: str) -> list[Record]:
-        """The records of one split, in the table's order."""
+        """The records of one split, in the table's order. `"val"` gives those of `val_split`."""
+        if split == VAL:
+            split = self.val_split or VAL
         if split not in self.splits:
             raise InputError(
                 f"{self.source}: no {split!r} rows; its splits are {', '.join(self.splits)}"
@@ -143,6 +153,13 @@ def terms(table: Table) -> Terms:
 def split_name(text: str) -> str:
     """`Train`, `VAL` and `Test` are the usual splits. Any other name stays as typed."""
     return text.lower() if text.lower() in (TRAIN, VAL, TEST) else text
+
+
+def val_split_of(records: Sequence[Record]) -> str | None:
+    found = {record.split for record in records}
+    if VAL in found:
+        return VAL
+    return min((split for split in found if split.lower() in _OTHER_NAMES_OF_VAL), default=None)
 
 
 def locate(source: Path, line: int | None) -> str:
