@@ -177,9 +177,12 @@ def test_what_is_missing_is_named(path, features):
         store_regions(path).convert()
 
 
-def test_a_damaged_cache_is_named(path, features, cache):
+@pytest.mark.parametrize("name", ["features.f32", "index.i64"])
+@pytest.mark.parametrize("zeros", [False, True])
+def test_a_damaged_cache_is_made_again(name, zeros, path, features, cache):
     store_regions(path).convert()
-    (file,) = cache.glob("regions/*/features.f32")
-    file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(InputError, match=f"{file.parent.name} is damaged"):
-        store_regions(path)
+    (file,) = cache.glob(f"regions/*/{name}")
+    content = file.read_bytes()
+    half = len(content) // 2
+    file.write_bytes(content[:half] + bytes(len(content) - half) * zeros)
+    assert_holds(store_regions(path), features)

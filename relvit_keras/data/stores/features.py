@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from relvit_keras.cache import cache_folder
 from relvit_keras.data.images.decoding import digests, prepare_images
-from relvit_keras.data.tables.records import TRAIN, VAL, Table
+from relvit_keras.data.stores.checked import FEATURES, CheckedRows
+from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.progress import progress
 
@@ -54,7 +55,8 @@ def store_features(
     """Run a frozen backbone once on each image of these splits, for `batches(features=...)`.
 
     The splits are by default `train` and any `val`. The store lies in the cache, under a digest of
-    the backbone and the images. So a later run reuses it, and a stopped one goes on where it was.
+    the backbone and the images. So a later run reuses it, a stopped one goes on where it was, and
+    rows that have been damaged are computed again.
     """
     if backbone.trainable_weights:
         raise InputError("only a frozen backbone's features can be stored: use trainable_blocks=0")
@@ -69,11 +71,13 @@ def store_outputs(
     framing: str,
 ) -> FeatureStore:
     """`store_features`, of a model as it is now, whether or not it will go on to train."""
-    splits = splits or [split for split in table.splits if split in (TRAIN, VAL)] or [TRAIN]
+    splits = (
+        splits or [split for split in table.splits if split in (TRAIN, table.val_split)] or [TRAIN]
+    )
     folder, images, rows = _locate(backbone, table, image_size, splits, framing)
     with FileLock(folder / "lock"):
         _fill(folder, backbone, images, image_size, framing)
-    return FeatureStore(folder / "features.npy", rows)
+    return FeatureStore(folder / FEATURES, rows)
 
 
 def find_features(
@@ -82,8 +86,8 @@ def find_features(
     """What `store_features` would return, if that would take no work."""
     with suppress(OSError):  # Such as an image that is gone, though nothing now needs it.
         folder, images, rows = _locate(backbone, table, image_size, splits, framing)
-        if _rows_done(folder) == len(images):
-            return FeatureStore(folder / "features.npy", rows)
+        if not CheckedRows(folder, len(images)).lacking():
+            return FeatureStore(folder / FEATURES, rows)
     return None
 
 
@@ -96,13 +100,6 @@ def _locate(
     folder = cache_folder(f"features/{_key(backbone, image_size, framing, list(distinct))}")
     rows = {content: row for row, content in enumerate(distinct)}
     return folder, list(distinct.values()), {path: rows[contents[path]] for path in contents}
-
-
-def _rows_done(folder: Path) -> int:
-    count = folder / "rows_done"
-    return (
-        int(count.read_text() or 0) if count.exists() and (folder / "features.npy").exists() else 0
-    )
 
 
 def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[str]) -> str:
@@ -119,20 +116,20 @@ def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[
     return key.hexdigest()[:24]
 
 
+def weights_digest(model: "keras.Model") -> bytes:
+    digest = hashlib.sha256()
+    for weight in model.weights:
+        digest.update(weight.numpy().tobytes())
+    return digest.digest()
+
+
 def _fill(
     folder: Path, backbone: "keras.Model", images: list[str], image_size: int, framing: str
 ) -> None:
     from relvit_keras import backend
 
-    predict = backend.devices.local_predictor(backbone)
-    path, count = folder / "features.npy", folder / "rows_done"
-    for start in progress(range(_rows_done(folder), len(images), _BATCH_SIZE), "Storing features"):
+    predict, rows = backend.devices.local_predictor(backbone), CheckedRows(folder, len(images))
+    starts = sorted({row - row % _BATCH_SIZE for row in rows.lacking()})
+    for start in progress(starts, "Storing features"):
         pixels = prepare_images(images[start : start + _BATCH_SIZE], image_size, framing)
-        features = np.asarray(predict(pixels), np.float32)
-        if not start:
-            np.lib.format.open_memmap(path, "w+", np.float32, (len(images), *features.shape[1:]))
-        # Written as a file: through the map, a full disk would kill the process with no message.
-        with path.open("r+b") as file:
-            file.seek(np.load(path, mmap_mode="r").offset + start * features[0].nbytes)
-            file.write(features.tobytes())
-        count.write_text(str(start + len(features)))
+        rows.write(start, np.asarray(predict(pixels), np.float32))

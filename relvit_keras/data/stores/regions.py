@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from relvit_keras.cache import cache_folder
 from relvit_keras.data.downloads import Download, PathLike, absolute
-from relvit_keras.errors import InputError, some_of
+from relvit_keras.errors import some_of
 from relvit_keras.progress import progress
 
 _Image = PathLike | int
 _FORMAT_VERSION = 1
+_ROWS_PROBED = 500
 _BOTTOM_UP = Download(
     "the features with 36 boxes an image", "https://github.com/peteanderson80/bottom-up-attention"
 )
@@ -51,6 +52,7 @@ class RegionStore:
         self._lock = FileLock(folder / "lock")
         self._index_file.touch()
         self._open()
+        self._forget_zeroed_rows()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -96,20 +98,34 @@ class RegionStore:
 
     def _open(self) -> None:
         content = self._index_file.read_bytes()
-        self.count = len(content) // _INDEX.itemsize
-        self._index = np.frombuffer(content, _INDEX, self.count)
+        self._index = self._whole_rows(
+            np.frombuffer(content, _INDEX, len(content) // _INDEX.itemsize)
+        )
+        self.count = len(self._index)
         # Of a repeated id the first row counts, so that converting more changes no answer.
         images, rows = np.unique(self._index["id"], return_index=True)
         self._rows = dict(zip(map(str, images.tolist()), rows.tolist(), strict=True))
         self._array: NDArray[Any] = np.empty((0, 0, 0), np.float32)
         if self.count:
             shape = (self.count, *self._index[["regions", "channels"]][0].tolist())
-            try:
-                self._array = np.memmap(self._features, "<f4", "r", shape=shape)
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"{self._features.parent} is damaged. It is only a cache, and can be deleted"
-                ) from error
+            self._array = np.memmap(self._features, "<f4", "r", shape=shape)
+
+    def _whole_rows(self, index: NDArray[Any]) -> NDArray[Any]:
+        """Those before the first that a crash has cut off. `convert` redoes the rest."""
+        index = index[: np.argmin([*(index["channels"] > 0), False])]
+        if not (len(index) and self._features.exists()):
+            return index[:0]
+        width = int(index["regions"][0] * index["channels"][0])
+        return index[: self._features.stat().st_size // (4 * width)]
+
+    def _forget_zeroed_rows(self) -> None:
+        """Reading every row would take minutes, so it looks at some, evenly spread."""
+        step = max(1, self.count // _ROWS_PROBED)
+        probed = sorted({*range(0, self.count, step), *range(self.count)[-1:]})
+        if zeroed := [row for row in probed if not self._array[row, 0].any()]:
+            with self._lock:
+                os.truncate(self._index_file, max(0, zeroed[0] - step) * _INDEX.itemsize)
+            self._open()
 
     def _unconverted(self) -> Iterator[tuple[tuple[int, ...], bytes]]:
         _, end, line, *shape = self._index[-1].tolist() if self.count else (0, 0, 0)
