@@ -12,6 +12,7 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
+from relvit_keras.backend.columns import require_aligned
 from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.errors import InputError
 
@@ -75,6 +76,8 @@ class Hooks(keras.Model):
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(keras.Model.fit).bind(self, *args, **kwargs)
         given = bound.arguments
+        for data in (given.get("x"), given.get("validation_data")):
+            require_aligned(data, self._output_labels())
         callbacks = given.get("callbacks") or []
         if not isinstance(callbacks, keras.callbacks.CallbackList):  # `fit` tells those nothing.
             given["callbacks"] = [*self._own_callbacks(), *keras.tree.flatten(callbacks)]
@@ -87,9 +90,20 @@ class Hooks(keras.Model):
             with readers_errors():
                 return super().fit(*bound.args[1:], **bound.kwargs)
 
+    @wraps(keras.Model.evaluate)
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        require_aligned(x, self._output_labels())
+        return super().evaluate(x, *args, **kwargs)
+
     def make_train_function(self, force: bool = False) -> None:
         self._before_training()
         super().make_train_function(force)
+
+    def _output_labels(self) -> Sequence[str] | None:
+        model = self
+        while isinstance(model, Hooks) and hasattr(model, "task_model"):
+            model = model.task_model
+        return getattr(model, "labels", None) if isinstance(model, Hooks) else None
 
     def _knows_backbone(self) -> bool:
         return True

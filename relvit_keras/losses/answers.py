@@ -35,8 +35,11 @@ class AnswerLoss(keras.losses.Loss):
 
 
 def require_scores(y_true: Tensor, y_pred: Tensor) -> None:
-    """Answer indices would broadcast against the logits, and give a wrong number in silence."""
-    if tuple(y_true.shape[1:]) != tuple(y_pred.shape[1:]):
+    """Class ids would broadcast against the logits, and give a wrong number in silence."""
+    given, needed = tuple(y_true.shape), tuple(y_pred.shape)
+    sizes = zip(given[1:], needed[1:], strict=False)
+    if len(given) != len(needed) or any(None not in pair and pair[0] != pair[1] for pair in sizes):
         raise ValueError(
-            f"each answer needs a target score, {tuple(y_pred.shape)}; got {tuple(y_true.shape)}"
+            f"each label or answer needs a target score, {needed}; got {given}. Turn class ids "
+            "into such rows with keras.utils.to_categorical"
         )

@@ -8,6 +8,7 @@ from keras import ops
 from relvit_keras._typing import Tensor
 from relvit_keras.choices import POS_WEIGHT
 from relvit_keras.errors import require_positive
+from relvit_keras.losses.answers import require_scores
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -15,6 +16,8 @@ class InteractionLoss(keras.losses.Loss):
     """Binary cross-entropy on logits, averaged over the classes, with weighted positives.
 
     `-mean(pos_weight * y * log(sigmoid(z)) + (1 - y) * log(1 - sigmoid(z)))`
+
+    Targets have a column for each class, as the logits do.
 
     Args:
         pos_weight: How many negatives one positive counts for.
@@ -28,6 +31,9 @@ class InteractionLoss(keras.losses.Loss):
         self.pos_weight = pos_weight
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if len(y_true.shape) == 1 and y_pred.shape[-1] == 1:
+            y_true = y_true[:, None]
+        require_scores(y_true, y_pred)
         missed = self.pos_weight * y_true * ops.softplus(-y_pred)
         return ops.mean(missed + (1 - y_true) * ops.softplus(y_pred), axis=-1)
 

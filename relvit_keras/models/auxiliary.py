@@ -10,6 +10,7 @@ from keras import ops
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.internals import all_layers, own_statistics
+from relvit_keras.errors import InputError
 from relvit_keras.layers.dictionary import ConceptFeatureDictionary
 from relvit_keras.layers.projection import ProjectionHead
 from relvit_keras.layers.teacher import Teacher
@@ -148,7 +149,7 @@ class AuxiliaryTasks(keras.layers.Layer):
     def _retrieve(
         self, dictionary: ConceptFeatureDictionary, tokens: Tensor, concepts: Tensor
     ) -> Tensor:
-        ids = self._draw_concept(concepts)
+        ids = self._draw_concept(as_concept_ids(concepts, dictionary.num_concepts))
         retrieved = dictionary.read(tokens, ops.concatenate([ids, ids]) if self.symmetric else ids)
         dictionary.write(ops.split(tokens, 2)[0] if self.symmetric else tokens, ids)
         return retrieved
@@ -163,6 +164,19 @@ class AuxiliaryTasks(keras.layers.Layer):
         """Toward the mean of (B, terms, C)."""
         gap = ops.stop_gradient(ops.subtract(ops.mean(teacher_logits, axis=0), self.centers))
         self.centers.assign_add((1 - momentum) * gap)
+
+
+def as_concept_ids(concepts: Tensor, count: int) -> Tensor:
+    """Ids padded with -1, from those or from a 0/1 column for each of `count` concepts."""
+    if concepts.shape[1] != count:
+        if keras.backend.standardize_dtype(concepts.dtype) == "bool":
+            raise InputError(f"multi-hot 'concepts' need {count} columns; got {concepts.shape[1]}")
+        return concepts
+    values, every = ops.cast(concepts, "int32"), ops.arange(count, dtype="int32")
+    # So many ids that are all 0 or 1 would repeat one, unless each row names every concept.
+    is_binary = ops.all(ops.logical_or(values == 0, values == 1))
+    is_multi_hot = ops.logical_and(is_binary, ops.any(values != every))
+    return ops.where(is_multi_hot, ops.where(values == 1, every, -1), values)
 
 
 def _statistics(backbone: keras.Layer) -> set[int]:

@@ -32,8 +32,8 @@ class RelViT(backend.Steps):
     `evaluate` and `predict` run `task_model` alone, and that is the model to deploy.
 
     A training batch is `({"image", "views", "concepts", ...}, y)`, with pixels from 0 to 255,
-    `views` (B, 2, H, W, 3) and `concepts` (B, M) padded with -1. All keys but those two go to
-    the task model.
+    `views` (B, 2, H, W, 3) and `concepts` (B, M): ids padded with -1, or multi-hot with a
+    column for each concept. All keys but those two go to the task model.
 
     From Ma et al., "RelViT", ICLR 2022.
 

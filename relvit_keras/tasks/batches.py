@@ -1,6 +1,7 @@
 """A table as batches for `fit`."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from relvit_keras.choices import require_known_augmentations
@@ -24,6 +25,7 @@ def batches(
     image_size: int = 224,
     batch_size: int = 16,
     *,
+    labels: Sequence[str] | None = None,
     encoder: QuestionEncoder | None = None,
     text_encoder: "TextEncoder | None" = None,
     features: FeatureStore | RegionStore | None = None,
@@ -49,6 +51,8 @@ def batches(
         split: Which rows.
         image_size: The side of the image.
         batch_size: Rows in a batch, over all devices.
+        labels: The targets' columns, in place of `table.labels`. For a model that was built for
+            another table, give `model.labels`. A row's other labels are left out.
         encoder: For a table of questions, the model's `encoder`, which adds its keys.
         text_encoder: The model's, if it has one. It then runs here, once for each distinct
             question, and not in every step: `"word_vectors"` replaces `"pieces"`.
@@ -73,6 +77,8 @@ def batches(
     require_positive(accumulate=accumulate)
     require_equal_parts(batch_size, accumulate)
     require_known_augmentations(skip)
+    if labels is not None:
+        table = replace(table, outputs=tuple(labels))
     task = task_of(table)
     training = split == TRAIN if training is None else training
     view_size = (view_size or image_size) if training and views and not features else None

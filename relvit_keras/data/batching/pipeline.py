@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from relvit_keras.backend import devices
 from relvit_keras.backend.base import PADDING
+from relvit_keras.backend.columns import with_labels
 from relvit_keras.data.batching.epochs import Epochs
 from relvit_keras.data.batching.examples import TARGET, Examples, Reader
 from relvit_keras.errors import InputError
@@ -74,7 +75,8 @@ def stream(
         done = min(epochs.batches_done, len(keys) // len(epochs) - 1)
         keys = keys.skip(done).concatenate(keys.take(done))
     pads = not training and devices.pads() and len(rows) % devices.count() > 0
-    return _read_batches(keys, read, devices.count() if pads else 1)
+    batches = _read_batches(keys, read, devices.count() if pads else 1)
+    return with_labels(batches, examples.table.labels)
 
 
 def _read_batches(keys: tf.data.Dataset, read: Reader, multiple: int) -> tf.data.Dataset:
