@@ -1,13 +1,12 @@
 """`language.pieces.WordPieces.encode`, in TensorFlow's own ops."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from relvit_keras.language import pieces as rules
 from relvit_keras.language.pieces import NOTHING, WordPieces
-from relvit_keras.serving.exporting.words import word_characters
+from relvit_keras.serving.exporting.words import lookup_table, word_characters
 
 
 class PieceEncoder(tf.Module):
@@ -15,9 +14,9 @@ class PieceEncoder(tf.Module):
 
     def __init__(self, pieces: WordPieces) -> None:
         super().__init__()
-        self._ids = _table(pieces.ids, tf.int32, NOTHING)
+        self._ids = lookup_table(pieces.ids, tf.int32, NOTHING)
         # No core op strips accents, so the tokenizer's way with each character is listed.
-        self._respellings = _table(_respellings(pieces), tf.string, "?")
+        self._respellings = lookup_table(_respellings(pieces), tf.string, "?")
         self._longest = max(map(len, pieces.vocabulary))
         self._length = pieces.length
         marks = rules.START, rules.END, rules.UNKNOWN_PIECE
@@ -82,10 +81,3 @@ def _respellings(pieces: WordPieces) -> dict[str, str]:
 
     characters = "".join(word_characters())
     return {character: new for character in characters if (new := respelt(character)) != character}
-
-
-def _table(values: Mapping[str, Any], dtype: tf.DType, default: Any) -> tf.lookup.StaticHashTable:
-    pairs = tf.lookup.KeyValueTensorInitializer(
-        list(values), list(values.values()), tf.string, dtype
-    )
-    return tf.lookup.StaticHashTable(pairs, default)

@@ -2,8 +2,9 @@
 
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,9 +16,16 @@ def word_table(vocabulary: Sequence[str]) -> tf.lookup.StaticHashTable:
     ids = {word: index for index, word in enumerate(vocabulary, FIRST_WORD)}
     # No core op composes accents, so each word is listed with its accents apart too.
     apart = {unicodedata.normalize("NFD", word): index for word, index in ids.items()}
-    ids = apart | ids | {"": PADDING}
-    pairs = tf.lookup.KeyValueTensorInitializer(list(ids), list(ids.values()), tf.string, tf.int64)
-    return tf.lookup.StaticHashTable(pairs, UNKNOWN)
+    return lookup_table(apart | ids | {"": PADDING}, tf.int64, UNKNOWN)
+
+
+def lookup_table(
+    values: Mapping[str, Any], dtype: tf.DType, default: Any
+) -> tf.lookup.StaticHashTable:
+    pairs = tf.lookup.KeyValueTensorInitializer(
+        list(values), list(values.values()), tf.string, dtype
+    )
+    return tf.lookup.StaticHashTable(pairs, default)
 
 
 def word_ids(words: tf.Tensor, table: tf.lookup.StaticHashTable) -> tf.Tensor:
