@@ -52,7 +52,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run = contents_of(rk.load_run(arguments.run))
-    rows, predictor = run.rows.rows(arguments.split), run.predictor
+    rows, predictor = run.rows.rows(arguments.split), run.own_predictor
     if not (predictor.encoder and predictor.encoder.num_layers and run.source.has_pixels):
         parser.error("the run must hold a routed model of images")
     if arguments.time_only:

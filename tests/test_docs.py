@@ -64,6 +64,16 @@ def test_own_model_examples(scenes, tmp_path, monkeypatch):
     assert names["model"].auxiliary.dictionary.writes.numpy().tolist() == [12, 12, 12]
 
 
+def test_similarity_search_example(photo_run, scenes, capsys):
+    (code,) = (code for code in examples("docs/runs.md") if "cosines" in code)
+    query = scenes.parent / "images" / "test_0003.png"
+    places = {"runs/photos": photo_run, "photos": scenes.parent, "new.jpg": query, "*.jpg": "*.png"}
+    for name, place in places.items():
+        code = code.replace(f'"{name}"', f'"{place}"')
+    exec(code, {"rk": rk})
+    assert capsys.readouterr().out.startswith(f"1.00  {query}\n")
+
+
 def test_layout_example():
     assert_prints_as_shown(examples("docs/routing.md", "pycon")[0], {"rk": rk})
 

@@ -1,5 +1,7 @@
 """Where a backbone's name leads, and what its files say. Importing this loads no backend."""
 
+import hashlib
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import Any
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
 
+_log = logging.getLogger(__name__)
+_HUB = "hf://"
 DEFAULT = "hf://facebook/dinov2-small"
 SIGLIP = "hf://google/siglip2-base-patch16-224"
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -42,20 +46,74 @@ _WEIGHTS = ["model*.safetensors*", "model*.weights.*", "spiece.model", "tokenize
 
 def local_copy(name: str, with_weights: bool, also: Sequence[str] = ()) -> Path:
     """The folder or file that `name` stands for, downloaded first if it is `hf://...`."""
-    if not name.startswith("hf://"):
+    if not name.startswith(_HUB):
         return Path(name).expanduser()
 
     import huggingface_hub
 
+    model, _, revision = name.removeprefix(_HUB).partition("@")
+    patterns = [*_CONFIGS, *_WEIGHTS * with_weights, *also]
     try:
-        patterns = [*_CONFIGS, *_WEIGHTS * with_weights, *also]
-        return Path(huggingface_hub.snapshot_download(name[5:], allow_patterns=patterns))
+        found = huggingface_hub.snapshot_download(
+            model, revision=revision or None, allow_patterns=patterns
+        )
     except Exception as error:  # It passes on its HTTP library's errors, which share no base.
         cause = str(error).strip().partition("\n")[0]
+        if cached := _cached(name, with_weights):
+            _log.warning(f"{name}: the hub failed ({cause}), so the cached copy is used")
+            return cached
         raise InputError(
             f"{name}: could not download it ({cause}). Check the name and the connection, or give "
             "a local folder"
         ) from error
+    return Path(found)
+
+
+def _cached(name: str, with_weights: bool) -> Path | None:
+    """A hub model's files from an earlier download: the latest revision that has them."""
+    import huggingface_hub
+
+    model, _, revision = name.removeprefix(_HUB).partition("@")
+    try:
+        config = huggingface_hub.try_to_load_from_cache(
+            model, "config.json", revision=revision or None
+        )
+    except ValueError:  # No hub model has such a name.
+        return None
+    if not isinstance(config, str):
+        return None
+    latest = Path(config).parent
+    others = [] if revision else sorted(latest.parent.iterdir(), key=os.path.getmtime, reverse=True)
+    return next((one for one in (latest, *others) if not with_weights or _weight_files(one)), None)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _WEIGHTS[:2] for path in folder.glob(pattern)})
+
+
+def version_of(name: str) -> str | None:
+    """A cached hub model's revision, or a digest of a user's files. None for any other name."""
+    if (name := canonical(name)).startswith(_HUB):
+        return cached.name if (cached := _cached(name, with_weights=True)) else None
+    if name in UNTRAINED or not os.path.exists(name):
+        return None
+    path, digest = Path(name), hashlib.sha256()
+    files = [*(path / one for one in _CONFIGS), *_weight_files(path)] if path.is_dir() else [path]
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as content:
+            hashlib.file_digest(content, lambda: digest)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def at_version(name: str, version: str | None) -> str:
+    """A name for just the files that `version_of` once found."""
+    if version is None:
+        return name
+    if (hub_name := canonical(name)).startswith(_HUB):
+        return f"{hub_name.partition('@')[0]}@{version}"
+    if version_of(name) != version:
+        raise InputError(f"{name} is gone or has been replaced since the run began. Put it back")
+    return name
 
 
 def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
@@ -73,7 +131,7 @@ def normalization(folder: Path, config: dict[str, Any]) -> tuple[Any, Any]:
 
 def is_preset(name: str) -> bool:
     """Whether it names a model of this package's or of the hub's, and not a user's file."""
-    return name in PVT_SIZES or name in UNTRAINED or name.startswith("hf://")
+    return name in PVT_SIZES or name in UNTRAINED or name.startswith(_HUB)
 
 
 def canonical(name: str) -> str:

@@ -4,16 +4,27 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from relvit_keras import choices
 from relvit_keras._version import __version__
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import add_flag, flag_of
+from relvit_keras.errors import InputError
 from relvit_keras.settings import DECLARED, FIELDS, names_with
 
 _FLAGS = [name for name, declared in DECLARED.items() if declared.help]
 _COMPARED = [name for name in _FLAGS if name not in names_with(compare="never")]
-_OPEN_A_MODEL = ("train", "evaluate", "calibrate", "predict", "report", "export", "verify")
+_OPEN_A_MODEL = ("train", "evaluate", "calibrate", "predict", "embed", "report", "export", "verify")
+_READ_A_TABLE = ("check", "train", "evaluate", "calibrate", "predict", "report", "split", "compare")
+# By the argument of `load_table`: the flag's placeholder and help.
+_READING = {
+    "image_column": ("NAME", "the column that holds each image's path"),
+    "label_column": ("NAME", "the column that holds the labels, or a question's answers"),
+    "split_column": ("NAME", "the column that says train, val or test"),
+    "label_separator": ("TEXT", "what stands between two labels in a cell (default: |)"),
+    "images": ("FOLDER", "the folder that the table's paths start from (default: the table's)"),
+}
 
 
 def parse_arguments(argv: Sequence[str]) -> Namespace:
@@ -36,9 +47,15 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
                 metavar="MODULE",
                 help="import this module or .py file, which defines your own model's classes",
             )
+        if name in _READ_A_TABLE:
+            group = sub.add_argument_group("reading the table")
+            for option, (placeholder, summary) in _READING.items():
+                group.add_argument(
+                    flag_of(option), dest=f"table_{option}", metavar=placeholder, help=summary
+                )
         return sub
 
-    table_help = "a CSV, TSV or JSON Lines file, or a folder of class folders"
+    table_help = "a CSV, TSV or JSON file of labels, or a folder of images"
 
     demo = command("demo", "Draw scenes, train both methods and score them. No download.")
     demo.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
@@ -66,6 +83,9 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 
     calibrate = command("calibrate", "Choose each label's threshold, by default for the best F1.")
     calibrate.add_argument("run", metavar="RUN")
+    calibrate.add_argument(
+        "table", metavar="TABLE", nargs="?", help="the run's table in a new place, or another table"
+    )
     for name in ("recall", "precision"):
         calibrate.add_argument(
             f"--{name}", type=float, metavar="X", help=f"reach this {name}, such as 0.9"
@@ -78,14 +98,29 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
 
     predict = command("predict", "Give the best labels for images, or answers to a question.")
     predict.add_argument("run", metavar="RUN")
-    predict.add_argument("images", metavar="IMAGE", nargs="*")
+    images_help = "an image, or a folder to search for images"
+    predict.add_argument("images", metavar="IMAGE", nargs="*", help=images_help)
     predict.add_argument("--question", metavar="TEXT", help="ask this about each image")
     predict.add_argument("--table", help="predict for each row of this, instead")
     predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
     _add_labels(predict)
+    predict.add_argument("--csv", type=Path, metavar="FILE", help="write the results to this file")
 
-    report = command("report", "Write a page that shows what a run learned: RUN/report.html.")
+    embed = command("embed", "Write each image's features, such as for a similarity search.")
+    embed.add_argument("run", metavar="RUN")
+    embed.add_argument("images", metavar="IMAGE", nargs="+", help=images_help)
+    embed.add_argument("--out", type=Path, metavar="FILE", required=True, help="a .npy file")
+    for sub in (predict, embed):
+        sub.add_argument(
+            "--skip-bad-images", action="store_true", help="pass over and list unreadable images"
+        )
+
+    report = command("report", "Write a page that shows what a run learned.")
     report.add_argument("run", metavar="RUN")
+    report.add_argument(
+        "table", metavar="TABLE", nargs="?", help="the run's table, if its images have moved"
+    )
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html")
 
     split = command("split", "Keep some pairs, or the longest questions, out of training.")
     split.add_argument("table", metavar="TABLE", help=table_help)
@@ -165,6 +200,15 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         return parser.parse_args(argv)  # Prints the help, the version or the usage, and exits.
     # Only a parser with no subcommands lets flags stand between its positional arguments.
     return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+
+
+def reading_options(arguments: Namespace) -> dict[str, Any]:
+    """The flags that say how to read the table, as arguments of `load_table`."""
+    given = {name: getattr(arguments, f"table_{name}") for name in _READING}
+    options = {name: value for name, value in given.items() if value is not None}
+    if options and not arguments.table:
+        raise InputError(f"{flag_of(next(iter(options)))} is for reading a table; none is given")
+    return options
 
 
 def _names(text: str) -> list[str]:

@@ -1,13 +1,17 @@
 """One function for each command. Imports are late, so that each loads only what it needs."""
 
 import itertools
+import warnings
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from relvit_keras.choices import Inferred
 from relvit_keras.cli import text
+from relvit_keras.cli.arguments import reading_options
+from relvit_keras.cli.outcome import Outcome
+from relvit_keras.data.tables.hints import Hints
 from relvit_keras.data.tables.records import TEST
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import flag_of
@@ -16,12 +20,6 @@ from relvit_keras.jsonfile import read_json
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import DECLARED, Settings
 from relvit_keras.tasks.lookup import task_of
-
-
-class Outcome(NamedTuple):
-    result: Any
-    text: str
-    failed: bool = False
 
 
 def demo(arguments: Namespace) -> Outcome:
@@ -51,7 +49,7 @@ def demo(arguments: Namespace) -> Outcome:
 def check(arguments: Namespace) -> Outcome:
     from relvit_keras.training.preflight import check_table
 
-    report = check_table(arguments.table, _settings(arguments))
+    report = check_table(arguments.table, _settings(arguments), **reading_options(arguments))
     return Outcome(report, text.check(report), failed=bool(report["problems"]))
 
 
@@ -62,7 +60,7 @@ def train(arguments: Namespace) -> Outcome:
     from relvit_keras.training.launch import launch
 
     settings = _settings(arguments)
-    table = load_table(arguments.table, seed=settings.seed)
+    table = load_table(arguments.table, seed=settings.seed, **reading_options(arguments))
     if settings.init_from:
         settings = inherit(settings, arguments.out, given=vars(arguments))
     if not launch(table, settings, arguments.out, arguments.resume, arguments.skip_bad_images):
@@ -80,7 +78,7 @@ def train(arguments: Namespace) -> Outcome:
 def evaluate(arguments: Namespace) -> Outcome:
     from relvit_keras.runs.run import load_run
 
-    results = load_run(arguments.run).evaluate(arguments.table)
+    results = load_run(arguments.run).evaluate(arguments.table, **reading_options(arguments))
     if not arguments.per_class:
         results = _without_classes(results)
     return Outcome(results, text.scores(results))
@@ -91,36 +89,33 @@ def calibrate(arguments: Namespace) -> Outcome:
 
     run = load_run(arguments.run)
     report = run.calibrate(
-        recall=arguments.recall, precision=arguments.precision, unseen_bias=arguments.unseen_bias
+        arguments.table,
+        recall=arguments.recall,
+        precision=arguments.precision,
+        unseen_bias=arguments.unseen_bias,
+        **reading_options(arguments),
     )
     return Outcome(report, text.thresholds(report))
 
 
 def predict(arguments: Namespace) -> Outcome:
-    from relvit_keras.runs.prediction import predict_table
-    from relvit_keras.runs.run import contents_of, load_run
+    from relvit_keras.cli import results
 
-    if bool(arguments.images) == bool(arguments.table):
-        raise InputError("give either images or --table")
-    if arguments.table and arguments.question is not None:
-        raise InputError("with --table, the questions come from its 'question' column")
-    run = load_run(arguments.run)
-    if arguments.table:
-        results = predict_table(
-            contents_of(run).with_labels(arguments.labels), arguments.table, arguments.top
-        )
-    else:
-        results = run.predict(
-            arguments.images, arguments.question, top=arguments.top, labels=arguments.labels
-        )
-    return Outcome(results, text.predictions(results))
+    return results.predict(arguments)
+
+
+def embed(arguments: Namespace) -> Outcome:
+    from relvit_keras.cli import results
+
+    return results.embed(arguments)
 
 
 def report(arguments: Namespace) -> Outcome:
     from relvit_keras.report.page import write_report
     from relvit_keras.runs.run import load_run
 
-    path = write_report(load_run(arguments.run))
+    reading = reading_options(arguments)
+    path = write_report(load_run(arguments.run), arguments.out, table=arguments.table, **reading)
     return Outcome({"path": str(path)}, f"The report is {path}")
 
 
@@ -128,7 +123,10 @@ def split(arguments: Namespace) -> Outcome:
     from relvit_keras.data.tables.reading import read_table, write_table
     from relvit_keras.tasks.tables import systematic_split
 
-    whole, seed = read_table(arguments.table), _settings(arguments).seed
+    whole = read_table(arguments.table, Hints(**reading_options(arguments)))
+    for note in whole.notes:
+        warnings.warn(f"{whole.source}: {note}", stacklevel=1)
+    seed = _settings(arguments).seed
     table = systematic_split(
         whole, arguments.share, pairs=arguments.pairs, val_pairs=arguments.val_pairs, seed=seed
     )
@@ -153,7 +151,7 @@ def compare(arguments: Namespace) -> Outcome:
     }
     if len(variants) < len(arguments.variant):
         raise InputError("give each variant a name of its own")
-    table = load_table(arguments.table, seed=shared.seed)
+    table = load_table(arguments.table, seed=shared.seed, **reading_options(arguments))
     options = {n: getattr(arguments, n) for n in ("seeds", "validation_only", "skip_bad_images")}
     result = compare(table, variants, arguments.out, **options)
     plot_comparison(result).savefig(plot := arguments.out / "comparison.png", dpi=150)

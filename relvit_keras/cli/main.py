@@ -4,8 +4,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 
 from relvit_keras._lazy import naming_missing_packages
@@ -22,21 +22,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command not in ("check", "score", "split"):
             _choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
-        with _output_held_back(), showing_messages(), naming_missing_packages():
-            from relvit_keras.cli import commands
+        with showing_messages(), naming_missing_packages(), ExitStack() as scope:
+            with _output_held_back():
+                from relvit_keras.cli import commands
 
-            modules = getattr(arguments, "modules", None)
-            with knowing_classes_of(modules) if modules else nullcontext():
+                if modules := getattr(arguments, "modules", None):
+                    scope.enter_context(knowing_classes_of(modules))
                 outcome = getattr(commands, arguments.command)(arguments)
+            _print(json.dumps(outcome.result, indent=1) if arguments.json else outcome.text)
+    except BrokenPipeError:  # A reader such as `head` has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
     except (InputError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    text = outcome.text.encode(errors="backslashreplace").decode()  # An argument may hold any byte.
-    print(json.dumps(outcome.result, indent=1) if arguments.json else text)
     return int(outcome.failed)
+
+
+def _print(text: str | Iterable[str]) -> None:
+    pieces = iter([text] if isinstance(text, str) else text)
+    while True:
+        with _output_held_back():
+            piece = next(pieces, None)
+        if piece is None:
+            return
+        # An argument may hold any byte.
+        print(piece.encode(errors="backslashreplace").decode(), flush=True)
 
 
 @contextmanager

@@ -29,6 +29,13 @@ def text_encoder_of(task_model: keras.Model) -> Any:
     return getattr(task_model, "text_encoder", None) if is_ours else None
 
 
+def stored_input_makers(task_model: keras.Model) -> dict[str, Any]:
+    """By its key in a batch, each frozen part whose stored output the model takes in its place."""
+    backbone = task_model.backbone if isinstance(task_model, backend.Steps) else None
+    parts = {"features": backbone, "word_vectors": text_encoder_of(task_model)}
+    return {key: part for key, part in parts.items() if part and not part.trainable_weights}
+
+
 def backbone_path(
     model: keras.Model, backbone: keras.Layer | str | None, required: bool = True
 ) -> list[int] | None:

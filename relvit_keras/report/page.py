@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -22,7 +23,7 @@ from relvit_keras.report.sample import NotApplicable, sample_of
 from relvit_keras.report.scores import plot_scores
 from relvit_keras.report.tables import confusions, score_tables
 from relvit_keras.report.training import plot_dictionary, plot_losses
-from relvit_keras.runs.run import Run, contents_of
+from relvit_keras.runs.run import Run, contents_of, with_images_of
 from relvit_keras.writing import replacing
 
 _PLOTS = {
@@ -38,11 +39,25 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_report(run: Run) -> Path:
-    """Write `report.html` in the run's folder, and return its path.
+def write_report(
+    run: Run,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    table: str | os.PathLike[str] | None = None,
+    **reading: Any,
+) -> Path:
+    """Write the report, and return its path.
 
     A part that needs a missing file, such as an image or the checkpoint, gives the cause instead.
+
+    Args:
+        run: From `load_run` or `train`.
+        out: An `.html` file, or a folder for `report.html`. By default the run's folder.
+        table: The run's table in its new place, if the images have moved.
+        **reading: How to read `table`: `image_column` and the like, as for `data.load_table`.
     """
+    path = _destination(out) if out else contents_of(run).folder.report
+    run = with_images_of(run, table, reading) if table else run
     contents = contents_of(run)
     parts: dict[str, Any] = {}
     faults: dict[str, list[str]] = {}
@@ -76,9 +91,19 @@ def write_report(run: Run) -> Path:
         metric=contents.task.metric_title,
         faults=faults,
     )
-    with replacing(contents.folder.report) as partial:
+    with replacing(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
-    return contents.folder.report
+    return path
+
+
+def _destination(out: str | os.PathLike[str]) -> Path:
+    path = Path(out).expanduser()
+    if path.is_dir() or not path.suffix:
+        path /= "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path}: the report is a web page; end its name with .html")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _mistakes(run: Run) -> list[dict[str, Any]]:

@@ -93,5 +93,5 @@ def _verdict(tables: Mapping[str, Any], metric: str) -> Iterator[str]:
                 f"{few:,} of its {len(labels):,} classes have under {_FEW_ROWS} rows, "
                 "so their own scores are rough."
             )
-    if split == "val":
+    if split.lower() in ("val", "valid", "validation"):
         yield "If these rows chose the epoch or the settings, new ones will score lower."

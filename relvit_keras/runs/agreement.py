@@ -23,7 +23,7 @@ def measure_agreement(contents: Contents, parser: FittedParser) -> dict[str, Any
     predictor = contents.predictor
     assert predictor.encoder
     try:
-        if VAL not in contents.rows.splits:
+        if not contents.rows.val_split:
             return found
         rows = contents.rows.rows(VAL)
         rows = rows[:: -(-len(rows) // _MOST_QUESTIONS)]
@@ -54,7 +54,7 @@ def _changed_answers(
     text: Mapping[str, NDArray[Any]],
     layouts: NDArray[np.int32],
 ) -> int:
-    predictor, changes = contents.predictor, 0
+    predictor, changes = contents.own_predictor, 0
     contents.source.require(contents.rows, rows)
     for part in image_batches(len(rows), "Comparing answers"):
         batch = {name: values[part] for name, values in text.items()}

@@ -6,26 +6,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relvit_keras.data.tables.records import TRAIN, VAL, multi_hot
+from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
 from relvit_keras.errors import InputError
 from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
 from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.evaluation import require_same_task, with_own_splits
 from relvit_keras.runs.thresholds import offsets_from, require_target, store_thresholds
 
 
 def calibrate(
-    contents: Contents, recall: float | None, precision: float | None, unseen_bias: bool
+    contents: Contents,
+    table: Table | None,
+    recall: float | None,
+    precision: float | None,
+    unseen_bias: bool,
 ) -> dict[str, Any]:
     require_target(recall, precision)
     contents.task.require_thresholds(contents.folder.path)
-    rows, labels = contents.rows.rows(VAL), contents.labels
-    contents.source.require(contents.rows, rows)
-    predictor = replace(contents.own_predictor, offsets=None)  # Without an earlier bias.
+    rows, labels = _validation_rows(contents, table), contents.labels
+    contents.source.require(table or contents.rows, rows)
+    predictor = contents.predictor if table else contents.own_predictor
+    predictor = replace(predictor, offsets=None)  # Without an earlier bias.
     outputs = contents.task.all_outputs(predictor, rows, "Calibrating")
     targets = multi_hot(rows, labels)
     bias = _fit_bias(contents, targets, outputs) if unseen_bias else None
     scores = predictor.scores(outputs + offsets_from(bias, labels) if bias else outputs)
-    return store_thresholds(contents.folder, labels, targets, scores, recall, precision, bias)
+    wanted = recall, precision, bias
+    return store_thresholds(
+        contents.folder, contents.model_sha256, labels, targets, scores, *wanted
+    )
+
+
+def _validation_rows(contents: Contents, table: Table | None) -> list[Record]:
+    """Of another table that has none, the rows that name no split and are new to the run."""
+    if table is None:
+        return contents.rows.rows(VAL)
+    require_same_task(contents, table)
+    if not (placed := with_own_splits(contents, table, new_split="")).val_split:
+        placed = with_own_splits(contents, table, new_split=VAL)
+    rows = placed.rows(VAL)
+    if not {label for row in rows for label in row.labels}.intersection(contents.labels):
+        raise InputError(f"{table.source}: no validation row has a label that the run knows")
+    return rows
 
 
 def _fit_bias(

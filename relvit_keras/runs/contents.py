@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from unicodedata import normalize
 
+from relvit_keras.backbones.sources import at_version
 from relvit_keras.choices import DEFAULT_THRESHOLD
 from relvit_keras.data.images.decoding import digest
 from relvit_keras.data.tables.reading import read_table
@@ -19,6 +20,7 @@ from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.manifest import ModelFacts
 from relvit_keras.runs.rows import stored_rows
 from relvit_keras.runs.thresholds import read_offsets, read_thresholds
+from relvit_keras.settings import Settings
 from relvit_keras.tasks.lookup import task_of_kind
 from relvit_keras.tasks.predictor import Predictor
 from relvit_keras.tasks.sources import Source, source_of
@@ -44,8 +46,17 @@ class Contents:
         """In float32, however it trained."""
         from relvit_keras.models.precision import use_float32
 
-        use_float32(model := self.load_model())
+        model, before = None, digest(str(self.folder.model))
+        while model is None or before != self.model_sha256:  # Training may replace the file.
+            self.model_sha256, model = before, self.load_model()
+            before = digest(str(self.folder.model))
+        use_float32(model)
         return model
+
+    @cached_property
+    def model_sha256(self) -> str:
+        """Of the file that `model` was read from."""
+        return digest(str(self.folder.model))
 
     def load_model(self) -> Any:
         """A copy of its own, as it was saved."""
@@ -61,6 +72,19 @@ class Contents:
             self._warn_of_another_size(model)
         return model
 
+    @cached_property
+    def embedder(self) -> Any:
+        """From pixels to their pooled features. It is kept, so that it compiles once."""
+        from relvit_keras.models.embedding import ImageEmbedder
+        from relvit_keras.models.wrapping import find_backbone
+
+        if (backbone := self.backbone_of(self.model)) is None:
+            raise InputError(
+                f"the model in {self.folder.path} names no backbone, so it has no features to "
+                "give. Train it with rk.train(..., backbone=...)"
+            )
+        return ImageEmbedder(self.model, find_backbone(self.model, backbone) or [])
+
     def backbone_of(self, model: Any) -> Any:
         """Of `model` or of `load_model`'s copy; None if the run knows of none."""
         from relvit_keras.models.wrapping import find_backbone, layer_at
@@ -74,7 +98,7 @@ class Contents:
     @property
     def predictor(self) -> Predictor:
         """With any bias that `calibrate` has stored by now."""
-        return replace(self._predictor, offsets=read_offsets(self.folder, self.labels))
+        return replace(self._predictor, offsets=self._offsets())
 
     @property
     def own_predictor(self) -> Predictor:
@@ -109,10 +133,31 @@ class Contents:
             self.task.require_new_labels(self.model, names)
             other = Contents(self.folder, self._custom_objects)
             table = Table(self.folder.path, (Record("", (), (), ""),), outputs=tuple(names))
-            settings = replace(self.settings, init_from=None)
+            settings = self.for_new_labels(replace(self.settings, init_from=None), names)
             other.labels, other.model = names, model_for(table, self.model, settings)
+            other.model_sha256 = self.model_sha256
             self._relabelled = {tuple(names): other}
         return self._relabelled[tuple(names)]
+
+    def for_new_labels(self, settings: Settings, labels: Iterable[str]) -> Settings:
+        """A text head's new labels must be read by the very checkpoint that read its own."""
+        if settings.head != "text" or set(labels) <= set(self.labels):
+            return settings
+        version = self.manifest.versions.get("backbone")
+        return replace(settings, backbone=at_version(settings.backbone, version))
+
+    def with_images_of(self, table: Table) -> "Contents":
+        """The run as it would be if its images lay where `table` has their copies."""
+        there = [row.image for row in table.records if os.path.isfile(row.image)]
+        paths = {content: path for path, content in self.source.identities(there).items()}
+        found = [paths.get(row["sha256"]) for row in stored_rows(self.folder.rows)]
+        if not any(found):
+            raise InputError(f"{table.source} has none of the images of {self.folder.path}")
+        other, rows = Contents(self.folder, self._custom_objects), self.rows
+        pairs = zip(rows.records, found, strict=True)
+        moved = tuple(replace(row, image=path or row.image) for row, path in pairs)
+        other.rows = replace(rows, records=moved)
+        return other
 
     @cached_property
     def rows(self) -> Table:
@@ -125,14 +170,12 @@ class Contents:
         trained = self.manifest.labels
         if set(self.labels) != set(trained) and self.facts.activation == "softmax":
             return None  # Among other labels, every score is another.
-        stored = read_thresholds(self.folder, trained)
+        stored = read_thresholds(self.folder, self.model_sha256, trained)
         return stored and {label: stored.get(label, DEFAULT_THRESHOLD) for label in self.labels}
 
     def stored_scores(self) -> Any:
         """Those from the end of training; None if a bias or other labels have outdated them."""
-        is_same = (
-            self.labels == self.manifest.labels and read_offsets(self.folder, self.labels) is None
-        )
+        is_same = self.labels == self.manifest.labels and self._offsets() is None
         return read_json(self.folder.metrics) if is_same and self.folder.metrics.exists() else None
 
     def origin(self) -> dict[str, Any]:
@@ -140,13 +183,16 @@ class Contents:
         return {
             "run": self.folder.path.resolve().name,
             "model": self.settings.model,
-            "sha256": digest(str(self.folder.model)),
+            "sha256": self.model_sha256,
             "parser": self.manifest.versions.get("parser"),
         }
 
     def refusal(self, detail: str = "") -> InputError:
         """For a query or a table of another task."""
         return InputError(f"{self.folder.path} holds a model that {self.task.takes}{detail}")
+
+    def _offsets(self) -> Any:
+        return read_offsets(self.folder, self.model_sha256, self.labels)
 
     def _require_own_classes(self) -> None:
         import keras

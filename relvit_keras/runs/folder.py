@@ -14,8 +14,20 @@ from filelock import FileLock, Timeout
 from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import InputError
 from relvit_keras.language.words import split_words
-from relvit_keras.runs.manifest import Manifest, ModelFacts, lacking_settings, read_manifest
-from relvit_keras.runs.rows import is_inside, require_same_rows, row_lines, stored_rows
+from relvit_keras.runs.manifest import (
+    TABLE_RULES,
+    Manifest,
+    ModelFacts,
+    lacking_settings,
+    read_manifest,
+)
+from relvit_keras.runs.rows import (
+    by_first_rules,
+    is_inside,
+    require_same_rows,
+    row_lines,
+    stored_rows,
+)
 from relvit_keras.settings import FIELDS, Settings, is_given, names_with, with_defaults
 from relvit_keras.writing import PARTIAL, replacing, write_json
 
@@ -49,6 +61,8 @@ class RunFolder:
     report = _member("report.html")
     tensorboard = _member("tensorboard")
     _lock = _member(_LOCK)
+    # There until the first checkpoint, to tell one that is yet to come from one that was deleted.
+    starting = _member(PARTIAL + "start")
 
     def holds(self, path: Path) -> bool:
         return is_inside(path, self.path)
@@ -56,6 +70,22 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         return self.manifest.exists() and (self.checkpoint.exists() or self.model.exists())
+
+    @property
+    def has_lost_checkpoint(self) -> bool:
+        """Whether it holds a trained model that training could only replace, and not continue."""
+        if self.checkpoint.exists() or not self.has_progress:
+            return False
+        epochs = self.read_history()[-1]["epoch"] if self.history.exists() else 0
+        return epochs > 1 or not self.starting.exists()
+
+    @property
+    def has_final_scores(self) -> bool:
+        """Whether `metrics.json` was written after the last epoch."""
+        if not self.metrics.exists():
+            return False
+        written = [path.stat().st_mtime for path in (self.model, self.history) if path.exists()]
+        return self.metrics.stat().st_mtime >= max(written, default=0)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,6 +127,12 @@ class RunFolder:
         lacking = lacking_settings(self.manifest).items()
         return replace(given, **{n: value for n, value in lacking if not is_given(given, n, table)})
 
+    def rows_as_begun(self, table: Table) -> Table:
+        """`table`, as the release that began this run would have read it."""
+        if self.has_progress and self.read_manifest().table_rules < TABLE_RULES:
+            return by_first_rules(self.rows, table)
+        return table
+
     def require_same(self, table: Table, given: Settings) -> bool:
         """Refuse other rows or settings than the run began with. Returns whether images moved.
 
@@ -137,6 +173,7 @@ class RunFolder:
 
     def create(self, table: Table, manifest: Manifest) -> None:
         write_json(self.manifest, asdict(manifest))
+        self.starting.touch()
         self.write_rows(table, manifest.settings)
 
     def write_rows(self, table: Table, settings: Settings) -> None:

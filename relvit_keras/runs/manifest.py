@@ -17,6 +17,8 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.settings import DECLARED, Settings
 
 FORMAT_VERSION = 1
+# Since 2, `valid` rows choose the checkpoint and repeated answers are votes.
+TABLE_RULES = 2
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,22 @@ class Manifest:
     concepts: list[str]
     left_out: list[str] = field(default_factory=list)
     model: ModelFacts | None = None
+    table_rules: int = 1
 
 
 def new_manifest(
-    table: Table, settings: Settings, facts: ModelFacts, backend: str, parser: str | None
+    table: Table, settings: Settings, facts: ModelFacts, backend: str, parts: dict[str, str | None]
 ) -> Manifest:
+    """`parts` has the version of each pretrained part that has one, such as the parser."""
     versions = {"relvit_keras": __version__, "python": platform.python_version()}
     for name in ("keras", "keras-hub", "tensorflow", "jax", "torch", "numpy", "pillow"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    if parser:
-        versions["parser"] = parser
+    versions |= {name: version for name, version in parts.items() if version}
     names = table.labels, table.concepts, list(table.left_out)
-    return Manifest(FORMAT_VERSION, str(table.source), backend, settings, versions, *names, facts)
+    return Manifest(
+        FORMAT_VERSION, str(table.source), backend, settings, versions, *names, facts, TABLE_RULES
+    )
 
 
 def read_manifest(path: Path) -> Manifest:

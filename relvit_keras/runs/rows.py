@@ -3,13 +3,15 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from relvit_keras.data.images.decoding import digests
 from relvit_keras.data.tables.columns import task_cells
 from relvit_keras.data.tables.reading import read_text
-from relvit_keras.data.tables.records import Table, locate
+from relvit_keras.data.tables.records import TRAIN, VAL, Table, locate
 from relvit_keras.errors import InputError
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.sources import source_of
@@ -72,6 +74,27 @@ def require_same_rows(path: Path, table: Table, settings: Settings) -> bool:
     if other_split:
         raise InputError(other_split)
     return moved
+
+
+def by_first_rules(path: Path, table: Table) -> Table:
+    """The first release held out `val` rows beside `valid` ones, and counted no votes."""
+    stored, records = list(stored_rows(path)), table.records
+    if not any(isinstance(row.get("answer"), dict) for row in stored):
+        records = tuple(replace(row, scores=None) if row.scores else row for row in records)
+    held_out = {
+        (os.path.basename(row["image"]), row["sha256"]) for row in stored if row["split"] == VAL
+    }
+    if not held_out or table.val_split == VAL:
+        return table if records == table.records else replace(table, records=records)
+
+    contents = digests(row.image for row in records if os.path.isfile(row.image))
+    records = tuple(
+        replace(row, split=VAL)
+        if row.split == TRAIN and (os.path.basename(row.image), contents.get(row.image)) in held_out
+        else row
+        for row in records
+    )
+    return replace(table, records=records, made_val=True)
 
 
 def is_inside(path: str | Path, folder: Path) -> bool:

@@ -2,11 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from relvit_keras.data.images.queries import Images, make_queries
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.data.images.queries import Images, query_parts
+from relvit_keras.data.tables.hints import NO_HINTS, Hints
+from relvit_keras.data.tables.records import Table
 from relvit_keras.datasets.benchmark import Benchmark
+from relvit_keras.errors import InputError
 from relvit_keras.runs import benchmarking, calibration, evaluation, prediction
 from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.folder import RunFolder
@@ -31,6 +38,20 @@ def load_run(
 def contents_of(run: "Run") -> Contents:
     """For the rest of the package, which needs more of a run than its users do."""
     return run._contents
+
+
+def with_images_of(run: "Run", table: str | os.PathLike[str], reading: Mapping[str, Any]) -> "Run":
+    """The same run, with its images where `table` has them now."""
+    moved = copy(run)
+    other = evaluation.read_other_table(table, Hints(**reading), need_labels=False)
+    moved._contents = run._contents.with_images_of(other)
+    return moved
+
+
+def _read(table: str | os.PathLike[str] | None, reading: Mapping[str, Any]) -> Table | None:
+    if (hints := Hints(**reading)) != NO_HINTS and not table:
+        raise InputError("the options for reading a table need a table")
+    return evaluation.read_other_table(table, hints) if table else None
 
 
 class Run:
@@ -66,17 +87,20 @@ class Run:
         *,
         top: int = 5,
         labels: Iterable[str] | None = None,
+        skip_bad_images: bool = False,
     ) -> list[dict[str, Any]]:
         """The `top` labels or answers of each image, best first, with scores from 0 to 1.
 
         Args:
-            images: Paths, Pillow images, or arrays of pixels from 0 to 255; or just one. For a
-                model of region features: COCO ids or file names, `.npy` files, or a list of arrays.
+            images: Paths of files or folders, Pillow images, or arrays or tensors of pixels from 0
+                to 255; or just one. A generator is read a few images at a time. For a model of
+                region features: COCO ids or file names, `.npy` files, or a list of arrays.
             questions: For a question model, one for each image. One question serves for every
                 image, and one image for every question.
             top: How many labels, at most.
             labels: Score exactly these. A factored head takes any pair of a verb and an object
                 that it knows, and a text head any words.
+            skip_bad_images: Leave out the images that can't be read, with a warning.
 
         Returns:
             `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
@@ -85,19 +109,31 @@ class Run:
             `"present"`.
         """
         contents = self._contents.with_labels(labels)
-        return prediction.predict(contents, make_queries(images, questions), top)
+        parts = prediction.predict(contents, query_parts(images, questions), top, skip_bad_images)
+        return [result for results in parts for result in results]
 
-    def evaluate(self, table: str | os.PathLike[str] | None = None) -> dict[str, dict[str, Any]]:
+    def embed(self, images: Images) -> NDArray[np.float32]:
+        """Each image's pooled features, (images, C), as the signature `embed` of an export gives.
+
+        Args:
+            images: As for `predict`. A folder's images come in the order of their paths.
+        """
+        return prediction.embed(self._contents, query_parts(images))[0]
+
+    def evaluate(
+        self, table: str | os.PathLike[str] | None = None, **reading: Any
+    ) -> dict[str, dict[str, Any]]:
         """Score each split apart, leaving out `train` unless there is no other.
 
         Args:
             table: By default the run's own rows. In another table, a row with no split is
                 `test`, unless the run had that image, with that question if there is one.
+            **reading: How to read `table`: `label_column` and the like, as for `data.load_table`.
 
         Returns:
             For each split, the scores that `docs/commands.md` lists under `evaluate`.
         """
-        return evaluation.evaluate(self._contents, table)
+        return evaluation.evaluate(self._contents, _read(table, reading))
 
     def record_metrics(self) -> dict[str, dict[str, Any]]:
         """`evaluate` the run's own rows, and keep the result in its `metrics.json`."""
@@ -120,23 +156,29 @@ class Run:
 
     def calibrate(
         self,
+        table: str | os.PathLike[str] | None = None,
         *,
         recall: float | None = None,
         precision: float | None = None,
         unseen_bias: bool = False,
+        **reading: Any,
     ) -> dict[str, Any]:
         """Choose and store each label's threshold on the validation rows, for the best F1.
 
         Args:
+            table: The run's table in a new place, or another. Its validation rows are those that
+                it names so or that the run held out; failing those, its new rows with no split.
             recall: Instead, reach this recall, a fraction, with the best precision.
             precision: Or reach this precision with the best recall.
             unseen_bias: First fit a number to add to the logit of each label that training never
                 saw, for the best harmonic mean of top-1 accuracy on seen and on unseen labels.
+            **reading: As for `evaluate`.
 
         Returns:
             What `docs/commands.md` lists under `calibrate`.
         """
-        return calibration.calibrate(self._contents, recall, precision, unseen_bias)
+        other = _read(table, reading)
+        return calibration.calibrate(self._contents, other, recall, precision, unseen_bias)
 
     def export(
         self, folder: str | os.PathLike[str], *, top: int = 5, labels: Iterable[str] | None = None

@@ -27,6 +27,7 @@ def require_target(recall: float | None, precision: float | None) -> None:
 
 def store_thresholds(
     folder: RunFolder,
+    model_sha256: str,
     labels: Sequence[str],
     targets: NDArray[np.bool_],
     scores: NDArray[Any],
@@ -52,7 +53,12 @@ def store_thresholds(
             if precision and found["positives"] and found["precision"] < 100 * precision
         ],
     } | ({"unseen_bias": unseen_bias} if unseen_bias else {})
-    write_json(folder.thresholds, {"model_sha256": digest(str(folder.model)), **report})
+    if model_sha256 != digest(str(folder.model)):
+        raise InputError(
+            f"{folder.path}: training has saved a better model since this one was opened, so "
+            "nothing is stored. Calibrate again once it has finished"
+        )
+    write_json(folder.thresholds, {"model_sha256": model_sha256, **report})
     return report
 
 
@@ -61,30 +67,35 @@ def offsets_from(unseen_bias: Mapping[str, Any], labels: Sequence[str]) -> NDArr
     return np.where(np.isin(labels, unseen_bias["seen"]), 0, float(unseen_bias["bias"]))
 
 
-def read_offsets(folder: RunFolder, labels: Sequence[str]) -> NDArray[np.float64] | None:
+def read_offsets(
+    folder: RunFolder, model_sha256: str, labels: Sequence[str]
+) -> NDArray[np.float64] | None:
     """None unless the run's model has been calibrated with a bias."""
     if not (folder.thresholds.exists() and "unseen_bias" in read_json(folder.thresholds)):
         return None
     try:
-        return offsets_from(stored["unseen_bias"], labels) if (stored := _current(folder)) else None
+        stored = _stored_for(folder, model_sha256)
+        return offsets_from(stored["unseen_bias"], labels) if stored else None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder.thresholds}: its unseen_bias is not whole") from error
 
 
-def _current(folder: RunFolder) -> dict[str, Any] | None:
+def _stored_for(folder: RunFolder, model_sha256: str) -> dict[str, Any] | None:
     if not folder.thresholds.exists():
         return None
     stored = read_json(folder.thresholds)
-    if stored.get("model_sha256") != digest(str(folder.model)):
+    if stored.get("model_sha256") != model_sha256:
         message = f"{folder.thresholds} is for an earlier epoch's model, and is left unused"
         warnings.warn(f"{message}. Run: relvit calibrate {folder.path}", stacklevel=4)
         return None
     return stored
 
 
-def read_thresholds(folder: RunFolder, labels: Sequence[str]) -> dict[str, float] | None:
+def read_thresholds(
+    folder: RunFolder, model_sha256: str, labels: Sequence[str]
+) -> dict[str, float] | None:
     """Each label's, or None if the run's model has not been calibrated."""
-    if not (stored := _current(folder)):
+    if not (stored := _stored_for(folder, model_sha256)):
         return None
     thresholds = {}
     for label in labels:

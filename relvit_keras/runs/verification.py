@@ -28,7 +28,7 @@ def verify_server(
         source = card["source"].get("run", "no run")
         raise InputError(f"the server's model has other classes than this run; it is from {source}")
     queries = make_queries(images, question) if images else _held_out(run, question)
-    local = predict(run, queries, len(run.labels))
+    (local,) = predict(run, [queries], len(run.labels))
     served = client.predict(
         questions=queries.questions,
         heads=run.task.prepared(run.predictor, queries).heads,

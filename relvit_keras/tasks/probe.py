@@ -70,7 +70,7 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
 
     kernel, bias = _regress(
         read(TRAIN),
-        read(VAL) if VAL in table.splits else None,
+        read(VAL) if table.val_split else None,
         members[:, trained] if is_softmax else scipy.sparse.eye_array(members.shape[0]),
         _softmax_loss if is_softmax else _sigmoid_loss(settings.pos_weight),
     )
@@ -80,7 +80,7 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
 
 def _affordable(table: Table, seed: int) -> Table:
     """A draw of its training and validation rows, if they are too many."""
-    rows = [row for row in table.records if row.split in (TRAIN, VAL)]
+    rows = [row for row in table.records if row.split in (TRAIN, table.val_split)]
     most = min(_MOST_ROWS, _MOST_TARGETS // len(table.labels))
     drawn = np.random.default_rng(seed).permutation(len(rows))[:most]
     return Table(table.source, tuple(rows[index] for index in sorted(drawn)))

@@ -84,8 +84,10 @@ class Recognition(Task):
     def describe_unseen(self, table: Table) -> tuple[dict[str, Any], str]:
         unseen = sorted(set(table.labels) - _trained_labels(table))
         rule = f"Training never sees {some_of(unseen, most=20)}"
-        in_val = {label for row in table.records if row.split == VAL for label in row.labels}
-        if validation := sorted(in_val.intersection(unseen)):
+        in_val = (
+            {label for row in table.rows(VAL) for label in row.labels} if table.val_split else ()
+        )
+        if validation := sorted(set(in_val).intersection(unseen)):
             rule += f", of which {len(validation):,} are for validation"
             return {"unseen": unseen, "validation": validation}, rule
         return {"unseen": unseen}, rule
@@ -161,7 +163,7 @@ class Recognition(Task):
         is_pretrained = not (settings.backbone in UNTRAINED or settings.backbone.startswith(OWN))
         # On a frozen backbone, the text head's epochs are themselves a probe.
         is_redundant = model.head == "text" and settings.trainable_blocks == 0
-        can_be_kept = VAL in table.splits and len(table.labels) <= _MOST_LABELS_PROBED
+        can_be_kept = table.val_split and len(table.labels) <= _MOST_LABELS_PROBED
         is_usual = is_pretrained and can_be_kept and not (is_redundant or settings.recipe)
         if not ((settings.probe == "on" or is_usual) and settings.epochs):
             return None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from relvit_keras._typing import Filled, Shape
 from relvit_keras.backbones.siglip.family import has_text_tower
-from relvit_keras.data.images.decoding import ImageLike, digests, prepare_images
+from relvit_keras.data.images.decoding import ImageLike, digests, open_image, prepare_images
 from relvit_keras.data.stores.features import FeatureStore, find_features, store_features
 from relvit_keras.data.stores.regions import RegionStore, coco_id, store_regions
 from relvit_keras.data.tables.records import Record, Table
@@ -35,6 +35,12 @@ class Source(ABC):
     @abstractmethod
     def require(self, table: Table, rows: Sequence[Record]) -> None:
         """Raise unless each of these rows' images can be read."""
+
+    def require_readable(self, model: Any, image: ImageLike) -> None:
+        if self.has_pixels:
+            open_image(image)
+        else:
+            self.inputs(model, [image])
 
     @abstractmethod
     def pixels(self, images: Sequence[ImageLike]) -> NDArray[np.float32]: ...

@@ -11,7 +11,7 @@ from relvit_keras import backend
 from relvit_keras.backbones.blocks import count_trainable_blocks
 from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.backend.internals import compiled_metrics
-from relvit_keras.data.tables.records import TRAIN, VAL, Table, locate
+from relvit_keras.data.tables.records import TRAIN, Table, locate
 from relvit_keras.errors import InputError
 from relvit_keras.models import wrapping
 from relvit_keras.models.files import is_own
@@ -182,7 +182,7 @@ def _adopt_loss(parts: Parts, given: Settings, table: Table, last: str | None) -
             f"{loss.name} takes class ids, and the targets have a column for each label"
         )
     for row in table.records:
-        if row.split in (TRAIN, VAL) and len(row.labels) != 1:
+        if row.split in (TRAIN, table.val_split) and len(row.labels) != 1:
             raise InputError(
                 f"{locate(table.source, row.line)}: a sparse loss needs exactly one label in each "
                 f"row, and this has {len(row.labels)}"

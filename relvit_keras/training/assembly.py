@@ -17,12 +17,13 @@ from relvit_keras.errors import InputError
 from relvit_keras.models import RelViT, RUBi, wrapping
 from relvit_keras.models.backbone import Backbone
 from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import relvit_arguments
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.transfer import model_for
 from relvit_keras.training.adoption import DEFAULT_MARK
 from relvit_keras.training.description import usual_activation
-from relvit_keras.training.inheritance import source_run
+from relvit_keras.training.inheritance import own_model, source_run
 from relvit_keras.training.optimizers import fine_tuning_optimizer
 from relvit_keras.training.outputs import activation_for
 from relvit_keras.training.parts import Parts
@@ -86,6 +87,8 @@ def _require_saveable(model: keras.Model) -> None:
 def _task_model(table: Table, settings: Filled, backbone: keras.Model | None, out: Path) -> Any:
     if settings.init_from:
         return _carried_over(table, settings, source_run(settings, out))
+    if backbone is None and (stored := own_model(RunFolder(out))):
+        return stored
     backbone = backbone or from_preset(
         settings.backbone, settings.image_size, settings.trainable_blocks, dtype=settings.dtype
     )
@@ -102,4 +105,4 @@ def _carried_over(table: Table, settings: Filled, run: Contents) -> Any:
         old.backbone._source = old.backbone._source or settings.backbone
     known = len(set(old.labels) & set(table.labels))
     _log.info(f"The model knows {known:,} of the {len(table.labels):,} labels.")
-    return model_for(table, old, settings)
+    return model_for(table, old, run.for_new_labels(settings, table.labels))

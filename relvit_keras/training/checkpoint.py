@@ -77,15 +77,15 @@ def restore_checkpoint(path: Path, model: keras.Model) -> None:
             variable.assign(file.get_tensor(name).astype(variable.dtype, copy=False))
 
 
-def restore_task_model(path: Path, task_model: keras.Model) -> None:
-    """The last epoch's weights. Among a wrapper's variables, its task model's lie together."""
-    wanted = [list(variable.shape) for variable in task_model.variables]
+def restore_part(path: Path, part: keras.Layer) -> None:
+    """The latest weights of the task model or its backbone, whose variables lie together."""
+    wanted = [list(variable.shape) for variable in part.variables]
     with _open(path) as file:
         names = _model_names(file)
         shapes = [file.get_slice(name).get_shape() for name in names]
         for first in range(len(names)):
             if shapes[first : first + len(wanted)] == wanted:
-                for variable, name in zip(task_model.variables, names[first:], strict=False):
+                for variable, name in zip(part.variables, names[first:], strict=False):
                     variable.assign(file.get_tensor(name).astype(variable.dtype, copy=False))
                 return
     raise InputError(f"{path}: it was saved from a model of another shape")

@@ -21,7 +21,7 @@ from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
 from relvit_keras.settings import Settings, names_with, with_defaults
 from relvit_keras.tasks.lookup import task_of
-from relvit_keras.training.launch import launch
+from relvit_keras.training.launch import launch, rehearse
 from relvit_keras.writing import write_json
 
 _log = logging.getLogger(__name__)
@@ -56,10 +56,20 @@ def compare(
     numbers = [next(iter(variants.values())).seed + step for step in range(seeds)]
     # A comparison that an earlier release began goes on as it began, but for what it could not run.
     first = RunFolder(Path(out, next(iter(variants)), f"seed-{numbers[0]}"))
+    table = first.rows_as_begun(table)
     variants = {
         name: settings if has_text_tower(settings.backbone) else first.as_begun(settings, table)
         for name, settings in variants.items()
     }
+    # The first is checked as it starts, which is before any other trains.
+    for name, settings in list(variants.items())[1:]:
+        _log.info(f"Checking {name}")
+        path, seeded = Path(out, name, first.path.name), replace(settings, seed=numbers[0])
+        try:
+            rehearse(table, seeded, path, skip_bad_images)
+        except InputError as error:
+            raise InputError(f"the variant {name!r} can't be trained: {error}") from error
+        _free_memory()
     scores: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     untrained, metric = dict.fromkeys(variants, 0), task_of(table).metric
@@ -112,24 +122,25 @@ def _require_comparable(table: Table, variants: Mapping[str, Settings], seeds: i
 
 
 def _scores(folder: RunFolder, validation_only: bool) -> dict[str, float]:
-    if folder.metrics.exists() and folder.metrics.stat().st_mtime >= folder.model.stat().st_mtime:
-        results = read_json(folder.metrics)
-    elif validation_only:
-        contents = Contents(folder)
-        results = {VAL: score_split(contents, contents.rows, VAL)}
-    else:
-        results = load_run(folder.path).record_metrics()
-    return headlines({VAL: results[VAL]} if validation_only else results)
+    if not validation_only:
+        is_known = folder.has_final_scores
+        results = read_json(folder.metrics) if is_known else load_run(folder.path).record_metrics()
+        return headlines(results)
+    contents = Contents(folder)
+    split = contents.rows.val_split or VAL
+    if folder.has_final_scores:
+        return headlines({split: read_json(folder.metrics)[split]})
+    return headlines({split: score_split(contents, contents.rows, split)})
 
 
 def last_epochs_scores(folder: RunFolder) -> dict[str, float]:
     """Of a finished run, whichever epoch it kept."""
-    from relvit_keras.training.checkpoint import restore_task_model
+    from relvit_keras.training.checkpoint import restore_part
 
     contents = Contents(folder)
     if folder.kept_epoch(contents.task.metric) == folder.read_history()[-1]["epoch"]:
         return _scores(folder, validation_only=False)
-    restore_task_model(folder.checkpoint, contents.model)
+    restore_part(folder.checkpoint, contents.model)
     scores = headlines(evaluate(contents, None))
     _free_memory()
     return scores

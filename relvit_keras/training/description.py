@@ -149,8 +149,7 @@ class Description:
         if text_encoder is None:
             return None
         source = text_encoder.source or f"{sources.OWN}{type(text_encoder.extractor).__name__}"
-        is_same = claimed and sources.canonical(claimed) == sources.canonical(source)
-        return str(claimed if is_same else source)
+        return _as_spelled(source, claimed)
 
     def of_image_size(self) -> _Values:
         model = self.task_model
@@ -213,8 +212,7 @@ class Description:
 def backbone_name(backbone: keras.Layer, claimed: str | None) -> str:
     """The name that `from_preset` was given, or else the user's own, or else a description."""
     if source := getattr(backbone, "_source", None):
-        is_same = claimed and sources.canonical(claimed) == sources.canonical(source)
-        return str(claimed if is_same else source)
+        return _as_spelled(source, claimed)
     packages = {type(layer).__module__.split(".")[0] for layer in all_layers(backbone)}
     could_be_a_preset = not packages.isdisjoint({"relvit_keras", "keras_hub"})
     if claimed and (could_be_a_preset or not sources.is_preset(claimed)):
@@ -222,6 +220,13 @@ def backbone_name(backbone: keras.Layer, claimed: str | None) -> str:
     kind = type(backbone.extractor if isinstance(backbone, Backbone) else backbone).__name__
     size = f" with {backbone.count_params():,} parameters" if backbone.built else ""
     return f"{sources.OWN}{kind}{size}"
+
+
+def _as_spelled(source: str, claimed: str | None) -> str:
+    """The user's name for `source`, if theirs leads to the same checkpoint."""
+    return (
+        claimed if claimed and sources.canonical(claimed) == sources.canonical(source) else source
+    )
 
 
 def usual_activation(settings: Settings) -> str:

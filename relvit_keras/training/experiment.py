@@ -21,6 +21,7 @@ from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.batches import batches
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.sources import source_of
+from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.description import Description
 from relvit_keras.training.distribution import distribute
 from relvit_keras.training.recorder import RunRecorder
@@ -60,6 +61,7 @@ class Experiment:
         settings: Settings | None = None,
         resume: bool = False,
     ) -> None:
+        table = RunFolder(Path(folder)).rows_as_begun(table) if resume else table
         self._folder, self._table, self._resume = folder, table, resume
         self._given = RunFolder(Path(folder)).as_begun(settings or Settings(), table)
         self.settings: Any = with_defaults(self._given, table)
@@ -126,6 +128,7 @@ class Experiment:
         self._require_suited(description)
 
         settings = self.settings
+        self._restore_frozen_parts(task_model)
         shared = {name: getattr(settings, name) for name in _SHARED_WITH_BATCHES}
         shared |= {
             "encoder": encoder,
@@ -141,7 +144,7 @@ class Experiment:
             epochs=recorder.epochs or [0],  # Keras looks at a batch even if it trains on none.
             **shared,
         )
-        val = batches(table, VAL, **shared) if VAL in table.splits else None
+        val = batches(table, VAL, **shared) if table.val_split else None
         recorder._start = partial(self._start, model, val)
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
@@ -170,6 +173,16 @@ class Experiment:
         if self._entered is None:
             raise InputError("use an Experiment in a `with` block")
         return self._entered
+
+    def _restore_frozen_parts(self, task_model: keras.Model) -> None:
+        """Their outputs are stored before `fit` restores the rest, and new ones may be others."""
+        if not (path := RunFolder(Path(self._folder)).checkpoint).exists():
+            return
+        size = self.settings.image_size
+        for part in wrapping.stored_input_makers(task_model).values():
+            if not part.built:
+                part(keras.KerasTensor((None, size, size, 3)))
+            restore_part(path, part)
 
     @contextmanager
     def _start(self, model: keras.Model, val: Any) -> Iterator[dict[str, float] | None]:

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from relvit_keras.backbones.sources import OWN
+from relvit_keras.backbones.sources import OWN, version_of
 from relvit_keras.data.tables.records import Table
 from relvit_keras.errors import InputError
 from relvit_keras.runs.contents import Contents
@@ -12,6 +13,8 @@ from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import Settings, names_with
 from relvit_keras.tasks.models import MODELS
 from relvit_keras.training.parts import Parts
+
+PRETRAINED = ("backbone", "text_encoder")
 
 
 def source_run(settings: Settings, out: Path) -> Contents:
@@ -40,6 +43,41 @@ def inherit(settings: Settings, out: Path, given: Collection[str]) -> Settings:
     if old.exclusive == "off" and "exclusive" not in given:  # Its scores stay what they were.
         taken.append("exclusive")
     return replace(settings, **{name: getattr(old, name) for name in taken})
+
+
+def pretrained_versions(folder: RunFolder, settings: Settings) -> dict[str, str | None]:
+    """Of the files that a new run's backbone and text encoder came from."""
+    if folder.has_progress:
+        return {}
+    if settings.init_from and (source := RunFolder(Path(settings.init_from))).manifest.exists():
+        versions = source.read_manifest().versions
+        return {part: versions.get(part) for part in PRETRAINED}
+    return {part: version_of(name) for part in PRETRAINED if (name := getattr(settings, part))}
+
+
+def own_model(folder: RunFolder) -> Any:
+    """The model to resume with, if the files that it was built from could be others by now."""
+    if not (folder.checkpoint.exists() and folder.model.exists()):
+        return None
+    return (
+        Contents(folder).load_model()
+        if folder.read_manifest().versions.keys() & PRETRAINED
+        else None
+    )
+
+
+def replacement_warnings(folder: RunFolder) -> list[str]:
+    """One for each pretrained part whose files are not those that the run began with."""
+    if not folder.has_progress or (manifest := folder.read_manifest()).settings.init_from:
+        return []
+    names = {
+        part: getattr(manifest.settings, part) for part in manifest.versions.keys() & PRETRAINED
+    }
+    return [
+        f"{name} has been replaced since {folder.path} began. The run keeps its own weights"
+        for part, name in names.items()
+        if version_of(name) not in (None, manifest.versions[part])
+    ]
 
 
 def with_stored_model(parts: Parts, settings: Settings, table: Table, out: Path) -> Parts:

@@ -18,7 +18,7 @@ from relvit_keras.settings import DECLARED, Settings, is_given, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.models import MODELS
 from relvit_keras.tasks.tables import table_warnings
-from relvit_keras.training.inheritance import inherit, with_stored_model
+from relvit_keras.training.inheritance import inherit, replacement_warnings, with_stored_model
 from relvit_keras.training.parts import Parts
 from relvit_keras.training.preflight import require_room
 
@@ -96,18 +96,8 @@ def launch(
     parts: Parts = _NO_PARTS,
 ) -> bool:
     """Train what is left of the run in `out`. Returns whether this process keeps the run."""
-    RunFolder(out).require_free(table, resume)
-    require_class_count(table)
-    if given.regions:
-        raise InputError("region features are for scripts: use rk.training.Experiment")
-    parts = with_stored_model(parts, given, table, out)
-    if parts.brings_settings:
-        from relvit_keras.training.adoption import adopt
-
-        parts, given = adopt(parts, given, table)
-    if parts.model is None and given.model not in (None, *MODELS):
-        raise InputError(f"the model {given.model!r} is your own; pass it as model=")
-    table = _checked(table, given, out, skip_bad_images, parts)
+    table, given, parts, settings = _prepared(table, given, out, resume, skip_bad_images, parts)
+    _announce(table, settings, RunFolder(out))
 
     from relvit_keras.training.assembly import assemble
     from relvit_keras.training.experiment import Experiment, fit
@@ -120,10 +110,42 @@ def launch(
     return experiment.is_first
 
 
+def rehearse(table: Table, given: Settings, out: Path, skip_bad_images: bool) -> None:
+    """Raise what `launch` would before its first batch, and train nothing."""
+    table, given, parts, _ = _prepared(table, given, out, True, skip_bad_images, _NO_PARTS)
+
+    from relvit_keras.training.assembly import assemble
+    from relvit_keras.training.experiment import Experiment
+
+    with Experiment(out, table, given, resume=True) as experiment:
+        if not RunFolder(out).has_progress:  # Some faults show only as the model is built.
+            assemble(table, experiment.settings, parts, experiment.steps_per_epoch, out)
+
+
+def _prepared(
+    table: Table, given: Settings, out: Path, resume: bool, skip_bad_images: bool, parts: Parts
+) -> tuple[Table, Settings, Parts, Settings]:
+    """The table, settings and parts to train with, and last those settings filled in."""
+    RunFolder(out).require_free(table, resume)
+    require_class_count(table)
+    if given.regions:
+        raise InputError("region features are for scripts: use rk.training.Experiment")
+    table = RunFolder(out).rows_as_begun(table)
+    parts = with_stored_model(parts, given, table, out)
+    if parts.brings_settings:
+        from relvit_keras.training.adoption import adopt
+
+        parts, given = adopt(parts, given, table)
+    if parts.model is None and given.model not in (None, *MODELS):
+        raise InputError(f"the model {given.model!r} is your own; pass it as model=")
+    table, settings = _checked(table, given, out, skip_bad_images, parts)
+    return table, given, parts, settings
+
+
 def _checked(
     table: Table, given: Settings, out: Path, skip_bad_images: bool, parts: Parts
-) -> Table:
-    """The rows to train on, with their concepts. The cheapest checks come first."""
+) -> tuple[Table, Settings]:
+    """The rows to train on, with their concepts, and the settings. Cheap checks come first."""
     begun = RunFolder(out).as_begun(given, table)
     task, settings = task_of(table), with_defaults(begun, table)
     # It refuses a size that doesn't suit. Another run's backbone is in its model, not at its name.
@@ -136,7 +158,12 @@ def _checked(
     table = task.with_concepts(table, settings)
     require_room(table, settings, shape)
     RunFolder(out).require_same(table, given)
-    for message in (*(f"left out: {reason}" for reason in table.left_out), *table_warnings(table)):
+    return table, settings
+
+
+def _announce(table: Table, settings: Settings, folder: RunFolder) -> None:
+    left_out = (f"left out: {reason}" for reason in table.left_out)
+    for message in (*left_out, *table_warnings(table), *replacement_warnings(folder)):
         _log.warning(message)
     rows = ", ".join(f"{len(table.rows(split)):,} {split}" for split in table.splits)
     _log.info(
@@ -144,4 +171,3 @@ def _checked(
         f"{settings.backbone} at {settings.image_size} px for {settings.epochs} epochs, with aux "
         f"{settings.aux}."
     )
-    return table

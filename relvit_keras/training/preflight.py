@@ -8,7 +8,7 @@ import numpy as np
 from relvit_keras.backbones.families import token_shape
 from relvit_keras.data.tables.checks import count_labels, require_class_count, require_trainable
 from relvit_keras.data.tables.reading import load_table
-from relvit_keras.data.tables.records import TRAIN, VAL, Table
+from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import InputError
 from relvit_keras.limits import require_dictionary_fits
 from relvit_keras.settings import Settings, with_defaults
@@ -28,7 +28,7 @@ def _dictionary_bytes(concepts: int, shape: tuple[int, int], settings: Settings)
     return (concepts * settings.queue_size + 1) * shape[0] * shape[1] * item_bytes
 
 
-def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, Any]:
+def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any) -> dict[str, Any]:
     """The table's counts, the sizes of what training keeps, and `problems` that would stop it."""
     report: dict[str, Any] = {
         "rows": 0,
@@ -41,7 +41,7 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
         "problems": [],
     }
     try:
-        table = load_table(path, seed=settings.seed)
+        table = load_table(path, seed=settings.seed, **reading)
         require_class_count(table)
         try:
             table = require_trainable(table)
@@ -84,7 +84,8 @@ def check_table(path: str | os.PathLike[str], settings: Settings) -> dict[str, A
         except InputError as error:
             report["problems"] += error.problems
         if isinstance(source := source_of(settings), StoredFeatures):
-            images = len({row.image for row in table.records if row.split in (TRAIN, VAL)})
+            used = TRAIN, table.val_split
+            images = len({row.image for row in table.records if row.split in used})
             report["stored_features"] = {"images": images, "bytes": images * tokens * channels * 4}
         elif isinstance(source, StoredEmbeddings):
             images = len({row.image for row in table.records})

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +16,10 @@ from relvit_keras.backend import devices
 from relvit_keras.backend.base import FitWatcher
 from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.data.batching.epochs import Epochs
-from relvit_keras.data.tables.records import VAL, Table
+from relvit_keras.data.stores.features import weights_digest
+from relvit_keras.data.tables.records import Table
 from relvit_keras.errors import InputError
-from relvit_keras.models.wrapping import built_inputs, square_side, unwrapped
-from relvit_keras.progress import progress
+from relvit_keras.models.wrapping import built_inputs, square_side, stored_input_makers, unwrapped
 from relvit_keras.runs.folder import RunFolder, best_epoch
 from relvit_keras.runs.manifest import Manifest, new_manifest
 from relvit_keras.settings import Settings, with_defaults
@@ -27,6 +27,8 @@ from relvit_keras.tasks.lookup import task_of
 from relvit_keras.training import checkpoint
 from relvit_keras.training.checkpoint import Place
 from relvit_keras.training.description import RATES, Description
+from relvit_keras.training.inheritance import pretrained_versions
+from relvit_keras.training.pace import Pace
 from relvit_keras.training.stopping import Stopper
 from relvit_keras.writing import replacing, write_json
 
@@ -70,6 +72,7 @@ class RunRecorder(FitWatcher):
         # A run of release 0.1.0 goes on under the settings that it began with, right or wrong.
         self._is_trusted = self._folder.has_progress and not self._folder.read_manifest().model
         self._hints: dict[str, Any] = {}  # What is known of the model, for its `Description`.
+        self._input_names: Collection[str] = ()
         self._early_stoppings: list[keras.callbacks.EarlyStopping] = []
         self._start: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
@@ -77,6 +80,8 @@ class RunRecorder(FitWatcher):
         self._place = Place([])
         if self._folder.checkpoint.exists():
             self._place = checkpoint.read_place(self._folder.checkpoint)
+        elif self._folder.has_lost_checkpoint:
+            self._place = self._place_without_checkpoint()
         done = len(self._place.history)
         if any(len(set(devices.from_all_hosts(n))) > 1 for n in (done, self._place.batches)):
             raise InputError(
@@ -85,6 +90,16 @@ class RunRecorder(FitWatcher):
         is_over = self._place.stopped_early or self._out_of_patience()
         last = done if is_over else self._settings.epochs or 0
         self.epochs = Epochs(done, last, self._place.batches)
+        if self._folder.has_lost_checkpoint and self.epochs:
+            raise InputError(
+                f"{self._folder.checkpoint} is missing, so the run can't go on, and starting over "
+                "would replace its trained model. Put the checkpoint back, or train in a new "
+                f"folder, perhaps with --init-from {folder}"
+            )
+        is_finished = self._folder.has_progress and not self.epochs
+        if is_finished and self._images_moved and devices.process() == 0:
+            with self._folder.locked():  # Any other run follows its images once `fit` begins.
+                self._folder.write_rows(table, self._settings)
 
     def __enter__(self) -> Self:
         return self
@@ -92,9 +107,16 @@ class RunRecorder(FitWatcher):
     def __exit__(self, *_: object) -> None:
         self._held.close()
 
+    def _place_without_checkpoint(self) -> Place:
+        history = self._folder.read_history() if self._folder.history.exists() else []
+        # Final scores tell a run that `EarlyStopping` ended from one that was interrupted.
+        is_over = bool(history) and self._folder.has_final_scores
+        return Place([logs for logs in history if logs["epoch"]], stopped_early=is_over)
+
     def _before_fit(self, model: keras.Model, x: Any, until_the_end: ExitStack) -> None:
         until_the_end.enter_context(self)
         self._hints["image_side"] = _image_side(x)
+        self._input_names = _input_names(x)
         if self._is_trusted and (rates := fine_tuning_in(getattr(model, "optimizer", None))):
             rates.split_by_name()
 
@@ -102,7 +124,7 @@ class RunRecorder(FitWatcher):
         self._writes = devices.process() == 0
         manifest = None if self._is_trusted else self._describe()
         if self._folder.checkpoint.exists() and self._stamp() == self._found:
-            checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
+            self._restore()
         # This waits for the other hosts, which must find the folder as this one did.
         self._stopper = Stopper(devices.from_all_hosts)
         self._add_to_curves: Callable[[Any], None] | None = None
@@ -110,15 +132,29 @@ class RunRecorder(FitWatcher):
             self._take_folder(manifest)
         self._held.enter_context(self._stopper.listening())
         self._saved_at = time.monotonic()
-        if not self._folder.checkpoint.exists():
+        self._pace = Pace(self._settings.epochs or 0, self.params["steps"])
+        self._held.callback(self._pace.close)
+        if not (self._folder.checkpoint.exists() or self._folder.has_lost_checkpoint):
             self._record_start()
+
+    def _restore(self) -> None:
+        """Outputs that were stored from other weights would train a head that fits no model."""
+        makers = stored_input_makers(unwrapped(self.model))
+        used = {name: part for name, part in makers.items() if name in self._input_names}
+        before = {name: weights_digest(part) for name, part in used.items()}
+        checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
+        for name, part in used.items():
+            if weights_digest(part) != before[name]:
+                raise InputError(
+                    f"the batches hold {name!r} from other weights than {self._folder.path} began "
+                    "with. Take the batches from Experiment.batches, which uses the run's own"
+                )
 
     def on_train_end(self, logs: Any = None) -> None:
         self._held.close()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._title = f"Epoch {epoch + 1}/{self._settings.epochs}"
-        self._bar = progress(None, self._title, self.params["steps"], initial=self._place.batches)
+        self._pace.begin_epoch(epoch, self._place.batches)
         self._began, self._started = self._place, time.monotonic()
         self._cut_short = False
 
@@ -132,8 +168,7 @@ class RunRecorder(FitWatcher):
             self._require_finite(logs.values(), "the loss")
             self._place = replace(began, batches=done, logs=_mean(began, logs, batch + 1))
             self._stopper.unsaved = True
-            self._bar.set_postfix(loss=self._place.logs["loss"], refresh=False)
-            self._bar.update(done - self._bar.n)
+            self._pace.trained(done, self._place.logs["loss"])
             self._stopper.agree()
             self._save_if_due()
         if began.batches and steps and self._place.batches >= steps:
@@ -145,16 +180,17 @@ class RunRecorder(FitWatcher):
             self._cut_short = self.model.stop_training = False
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._pace.validating()
         self._stopper.agree()
         if self._stopper.asked:
             self._save_if_due()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.on_test_begin()
-        self._bar.close()
+        self._pace.close()
         figures = {name: float(value) for name, value in logs.items()} | self._place.logs
         self._require_finite(figures.values(), "the loss")
-        if VAL in self._table.splits and self._score not in figures:
+        if self._table.val_split and self._score not in figures:
             raise InputError(
                 f"{self._score} chooses the best epoch, and fit logged only {', '.join(figures)}. "
                 "Give it validation data, and compile with the metric from relvit_keras.metrics"
@@ -168,8 +204,8 @@ class RunRecorder(FitWatcher):
         is_best = self._best_epoch() == epoch
         self._write(history[-1], is_best)
 
-        mark = "  (best)" * (is_best and VAL in self._table.splits)
-        _log.info(f"{self._title}  {seconds:.0f} s  {_shown(figures)}{mark}")
+        mark = "  (best)" * bool(is_best and self._table.val_split)
+        _log.info(f"{self._pace.title}  {seconds:.0f} s  {_shown(figures)}{mark}")
         self._save(state)
         if self._out_of_patience():
             _log.info(f"No better {self._score} in {self._settings.patience} epochs.")
@@ -218,7 +254,8 @@ class RunRecorder(FitWatcher):
                 )
         lays_out = bool(encoder and encoder.num_layers)
         parser = task_of(self._table).parser_version(self._table, settings, lays_out)
-        return new_manifest(self._table, settings, facts, keras.backend.backend(), parser)
+        parts = {"parser": parser} | pretrained_versions(self._folder, settings)
+        return new_manifest(self._table, settings, facts, keras.backend.backend(), parts)
 
     def _take_folder(self, manifest: Manifest | None) -> None:
         if self._settings.tensorboard:
@@ -243,9 +280,10 @@ class RunRecorder(FitWatcher):
     def _save(self, state: checkpoint.State) -> None:
         if self._writes:
             checkpoint.save_checkpoint(self._folder.checkpoint, state, self._place)
+            self._folder.starting.unlink(missing_ok=True)
         self._saved_at, self._stopper.unsaved = time.monotonic(), False
         if self._stopper.asked:
-            self._bar.close()
+            self._pace.close()
             if self._writes:
                 _log.info(f"{self._folder.path} is saved. Go on with --resume, or resume=True.")
             self._stopper.stop()
@@ -276,14 +314,14 @@ class RunRecorder(FitWatcher):
 
     def _best_epoch(self) -> int:
         """From 0, or -1 for the model before training."""
-        if VAL not in self._table.splits:
+        if not self._table.val_split:
             return len(self._place.history) - 1
         return best_epoch(self._whole_history(), self._score) - 1
 
     def _out_of_patience(self) -> bool:
         """Epoch 0 does not count: the first epochs start below the probe, while they improve."""
         patience, history = self._settings.patience, self._place.history
-        if not (patience and history and VAL in self._table.splits):
+        if not (patience and history and self._table.val_split):
             return False
         return len(history) - best_epoch(history, self._score) >= patience
 
@@ -301,9 +339,17 @@ def _mean(before: Place, logs: Mapping[str, Any], batches: int) -> dict[str, flo
     }
 
 
-def _image_side(x: Any) -> int | None:
-    """Of `fit`'s images, if they are arrays or a `tf.data.Dataset`."""
+def _inputs_of(x: Any) -> Any:
+    """Of `fit`'s `x`, if that is arrays or a `tf.data.Dataset`."""
     inputs = getattr(x, "element_spec", [x])
-    inputs = inputs[0] if isinstance(inputs, tuple | list) else inputs
+    return inputs[0] if isinstance(inputs, tuple | list) else inputs
+
+
+def _input_names(x: Any) -> Collection[str]:
+    return list(inputs) if isinstance(inputs := _inputs_of(x), Mapping) else ()
+
+
+def _image_side(x: Any) -> int | None:
+    inputs = _inputs_of(x)
     images = inputs.get("image") if isinstance(inputs, Mapping) else inputs
     return square_side(tuple(getattr(images, "shape", None) or ()))

@@ -26,6 +26,7 @@ from tests.compatibility import programs
 
 TRAIN = ["train", "run/scenes/table.csv", "--out", "run", "--resume", "--backbone", "small.keras"]
 TRAIN += ["--image-size", "32", "--epochs", "2", "--batch-size", "4"]
+WITH_VALID_ROWS = ["train", "run/scenes/valid.csv", "--out", "valid", *TRAIN[4:], "--aux", "none"]
 PIXELS = np.arange(32 * 32 * 3, dtype="float32").reshape(1, 32, 32, 3) * 37 % 256
 
 
@@ -103,6 +104,20 @@ def freeze_weights():
     model.save_weights("tuned.weights.h5")
 
 
+def freeze_valid_rows():
+    names = sorted(os.listdir("run/scenes/images"))
+    lines = [
+        f"images/{name},{n % 2},{'valid' if 'val' in name else ''}" for n, name in enumerate(names)
+    ]
+    Path(WITH_VALID_ROWS[1]).write_text("\n".join(["image,labels,split", *lines, ""]))
+    with _stopped_in_the_second_epoch("valid", 0):
+        assert main(WITH_VALID_ROWS) == 130
+    _make_portable("valid")
+    Path("valid/rows.jsonl").write_text(
+        Path("valid/rows.jsonl").read_text().replace(os.getcwd(), "")
+    )
+
+
 def freeze(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
@@ -120,6 +135,7 @@ def freeze(folder):
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     freeze_programs()
     freeze_weights()
+    freeze_valid_rows()
 
 
 if __name__ == "__main__":

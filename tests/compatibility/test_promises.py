@@ -63,6 +63,17 @@ def test_a_programs_run_predicts_and_resumes_as_it_did(stored, name, tmp_path, m
         assert found == pytest.approx(expected["resumed"], rel=1e-4)
 
 
+def test_a_run_that_held_out_rows_beside_valid_ones_resumes(relvit, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/0.1.0", tmp_path / "copy"))
+    held_out = Path("valid/rows.jsonl").read_text().count('"val"')
+    scores = relvit(*freeze.WITH_VALID_ROWS, "--json")
+    assert {split: found["rows"] for split, found in scores.items()} == {
+        "val": held_out,
+        "valid": 4,
+    }
+    assert held_out and [logs["epoch"] for logs in read("valid/history.json")] == [1, 2]
+
+
 @each_version
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 def test_stored_weights_restore_the_optimizer_too(stored, monkeypatch):

@@ -76,3 +76,17 @@ def test_a_backbone_may_not_train_in_only_some_variants(question_scenes, tmp_pat
     variants = {aux: rk.training.Settings(aux=aux) for aux in ("none", "relvit")}
     with pytest.raises(rk.InputError, match="give trainable_blocks"):
         rk.training.compare(rk.data.load_table(question_scenes), variants, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--backbone tiny_cn", "no such backbone"),
+        ("--pooling class", "needs a class token"),
+        ("--backbone tiny --image-size 4096", "image_size"),
+    ],
+)
+def test_every_variant_is_checked_before_one_trains(flags, cause, relvit, scenes, tmp_path):
+    variants = "--variant", "good", "--variant", "also_good", "--variant", f"bad={flags}"
+    assert cause in relvit("compare", scenes, "--out", tmp_path, *FLAGS, *variants, status=1)
+    assert not list(tmp_path.iterdir())

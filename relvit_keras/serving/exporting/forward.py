@@ -6,10 +6,9 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
-from relvit_keras.backend import Steps
 from relvit_keras.errors import InputError
-from relvit_keras.layers.tokens import as_tokens
 from relvit_keras.models import wrapping
+from relvit_keras.models.embedding import embed_images, embed_regions
 from relvit_keras.serving.exporting.plan import Plan
 
 
@@ -38,12 +37,5 @@ def embedded_input(plan: Plan) -> str | None:
 def embedding(model: keras.Model, plan: Plan, batch: Mapping[str, Tensor]) -> Tensor:
     """The pooled image features, (B, C)."""
     if not plan.image_size:
-        features = batch["features"]
-        regions = ops.reshape(features, (ops.shape(features)[0], -1, features.shape[-1]))
-        count = ops.sum(ops.cast(ops.any(regions != 0, axis=-1), "float32"), axis=1, keepdims=True)
-        return ops.sum(regions, axis=1) / ops.maximum(count, 1)  # A region of zeros is padding.
-    if isinstance(model, Steps) and hasattr(model, "embed"):  # It pools in its own way.
-        return ops.cast(model.embed(batch["image"], training=False), "float32")
-    backbone = wrapping.layer_at(model, plan.backbone_path or [])
-    features = ops.cast(backbone(batch["image"], training=False), "float32")
-    return features if len(features.shape) == 2 else ops.mean(as_tokens(features), axis=1)
+        return embed_regions(batch["features"])
+    return embed_images(model, plan.backbone_path or [], batch["image"])

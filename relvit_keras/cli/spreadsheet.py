@@ -1,0 +1,70 @@
+"""Predictions as a CSV file in which a spreadsheet leaves text as text."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from relvit_keras.errors import InputError
+from relvit_keras.writing import replacing
+
+_ENCODING = "utf-8-sig"  # Without the mark, Excel garbles accents.
+_OWN_HEADER = re.compile(rb"\xef\xbb\xbfimage,(question,)?label,score(,|\r)")
+_MONTHS = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|nov(ember)?|dec(ember)?"
+)
+_FORMULA = re.compile(r"\s*[=+\-@'#\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+# Digits, with no more than a date, a time, a sum of money or an exponent has beside them.
+_VALUE = re.compile(rf"true|false|(?=\D*\d)(?:{_MONTHS}|[\W\d]|[etz]|[ap]m?)++", re.IGNORECASE)
+_SHOWN_AS_TYPED = re.compile(r"0|[1-9][0-9]{0,10}")
+
+
+def as_text(cell: str) -> str:
+    """With an apostrophe in front, if a spreadsheet would run it or change it.
+
+    >>> [as_text(label) for label in ("=1+1", "007", "MARCH1", "3-4", "12", "cat")]
+    ["'=1+1", "'007", "'MARCH1", "'3-4", '12', 'cat']
+    """
+    changes = _VALUE.fullmatch(cell[:40]) and not _SHOWN_AS_TYPED.fullmatch(cell)
+    return f"'{cell}" if changes or _FORMULA.match(cell) else cell
+
+
+def require_replaceable(path: Path) -> None:
+    """A slip of the hand must not cost a table of labels."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give a file's name")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not _OWN_HEADER.match(file.readline()):
+                raise InputError(
+                    f"{path} exists, and holds no earlier predictions. Name another file"
+                )
+
+
+def write_predictions(path: Path, results: Iterable[Mapping[str, Any]]) -> int:
+    """A row for each result, written as it comes. Returns how many there were."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count = 0
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding=_ENCODING, errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        for count, row in enumerate(map(_cells, results), start=1):
+            writer.writerows([row.keys(), row.values()] if count == 1 else [row.values()])
+        if not count:
+            raise InputError("none of the images could be read")
+    return count
+
+
+def _cells(result: Mapping[str, Any]) -> dict[str, str]:
+    cells = {key: as_text(result[key]) for key in ("image", "question") if key in result}
+    for rank, guess in enumerate(result["predictions"], start=1):
+        suffix = f"_{rank}" * (rank > 1)
+        cells[f"label{suffix}"] = as_text(guess["label"])
+        cells[f"score{suffix}"] = f"{guess['score']:.6f}"
+    if "present" in result:
+        cells["present"] = as_text("|".join(result["present"]))
+    return cells
