@@ -28,15 +28,17 @@ def hold_out(
     `by_class` they get only the second, and only as far as the share allows.
     """
     units = _units([record for record in records if record.split == TRAIN])
+    shuffled = np.random.default_rng(seed).permutation(len(units)).tolist()
+    # Plain dictionaries of numbers, which the garbage collector need not visit over and over.
     sizes = [
-        Counter(label for row in unit for label in row.labels or [_UNLABELLED]) for unit in units
+        dict(Counter(label for row in unit for label in row.labels or [_UNLABELLED]))
+        for unit in units
     ]
     totals: Counter[str] = Counter()
     holders = defaultdict(list)
-    shuffled = np.random.default_rng(seed).permutation(len(units)).tolist()
     for index in shuffled:
-        totals.update(sizes[index])
-        for label in sizes[index]:
+        for label, size in sizes[index].items():
+            totals[label] += size
             holders[label].append(index)
 
     held: set[int] = set()
@@ -77,12 +79,13 @@ def _units(records: Sequence[Record]) -> list[list[Record]]:
     """The sets of rows that can't be parted, in an order that ignores the table's."""
     from scipy.cluster.hierarchy import DisjointSet  # Late, to keep `relvit --help` quick.
 
-    linked = DisjointSet(record.image for record in records)
+    linked = DisjointSet(record.image for record in records if record.group)
     first_of_group: dict[str, str] = {}
     for record in records:
         if record.group:
             linked.merge(record.image, first_of_group.setdefault(record.group, record.image))
     units = defaultdict(list)
     for record in sorted(records, key=lambda row: row.image):
-        units[linked[record.image]].append(record)
+        is_grouped = record.image in linked
+        units[linked[record.image] if is_grouped else record.image].append(record)
     return list(units.values())

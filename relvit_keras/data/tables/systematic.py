@@ -1,16 +1,16 @@
 """A split that tests what training never showed: new pairs, or longer questions."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from relvit_keras.choices import choose_head
+from relvit_keras.choices import choose_head, parts_of
 from relvit_keras.data.images.decoding import digest
 from relvit_keras.data.tables.holdout import hold_out
-from relvit_keras.data.tables.records import TEST, TRAIN, VAL, Record, Table
+from relvit_keras.data.tables.records import TEST, TRAIN, VAL, Record, Table, val_split_of
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.words import split_words
 
@@ -39,9 +39,8 @@ def without_pairs(
     table: Table, rows: Sequence[Record], share: float, pairs: Collection[str] | None, seed: int
 ) -> tuple[Record, ...]:
     held = _leaving_pairs(table, rows, TEST, share, pairs, seed)
-    return tuple(
-        row for row in rows if row.split not in (TRAIN, VAL) or held.isdisjoint(row.labels)
-    )
+    seen = TRAIN, table.val_split
+    return tuple(row for row in rows if row.split not in seen or held.isdisjoint(row.labels))
 
 
 def _leaving_pairs(
@@ -58,35 +57,56 @@ def _leaving_pairs(
     training = {row.labels for row in rows if row.split == TRAIN}
     tested = {label for row in rows if row.split == split for label in row.labels}
 
-    def kept(held: set[str]) -> set[str]:
-        """A row that leaves takes its other labels along."""
-        return {label for labels in training if held.isdisjoint(labels) for label in labels}
-
-    def lost(held: set[str]) -> list[str]:
-        return sorted(_parts(held.union(*training)) - _parts(kept(held)))
-
-    held = set(pairs or ())
     if pairs is None:
-        for pair in np.random.default_rng(seed).permutation(sorted(tested)).tolist():
-            if len(held) < max(1, round(share * len(table.labels))) and not lost(held | {pair}):
-                held.add(pair)
+        order = np.random.default_rng(seed).permutation(sorted(tested)).tolist()
+        held = _first_that_can_leave(order, training, max(1, round(share * len(table.labels))))
+    else:
+        held = set(pairs)
+    # A row that leaves takes its other labels along.
+    kept = {label for labels in training if held.isdisjoint(labels) for label in labels}
     if untested := sorted(held - tested):
         raise InputError(f"{table.source}: no test row has {some_of(untested)}")
     if not held:
         raise InputError(f"{table.source}: no pair can leave and keep its verb and its object")
-    if gone := lost(held):
+    if gone := sorted(_parts(held.union(*training)) - _parts(kept)):
         raise InputError(f"{table.source}: training would lose {some_of(gone)} altogether")
-    return set(table.labels) - kept(held)
+    return set(table.labels) - kept
+
+
+def _first_that_can_leave(
+    pairs: Sequence[str], training: Collection[tuple[str, ...]], most: int
+) -> set[str]:
+    """In order, those whose rows can go while every verb and object keeps a training row."""
+    holders = defaultdict(list)
+    for labels in training:
+        for label in set(labels):
+            holders[label].append(labels)
+    parts = {label: parts_of(label) for label in (*holders, *pairs)}
+
+    def count_parts(rows: Iterable[tuple[str, ...]]) -> Counter[str]:
+        return Counter(part for labels in rows for label in labels for part in parts[label])
+
+    left = count_parts(training)
+    held: set[str] = set()
+    for pair in pairs:
+        leaving = count_parts(labels for labels in holders[pair] if held.isdisjoint(labels))
+        if all(left[part] > leaving[part] for part in (*leaving, *parts[pair])):
+            left.subtract(leaving)
+            held.add(pair)
+            if len(held) == most:
+                break
+    return held
 
 
 def with_validation_pairs(
     table: Table, rows: Sequence[Record], share: float, seed: int
 ) -> tuple[Record, ...]:
     """Further pairs leave training, and the test too, whose unseen pairs must be its own."""
-    rows = _with_rows_in(VAL, rows, seed, by_class=True)
+    val = val_split_of(rows) or VAL
+    rows = _with_rows_in(val, rows, seed, by_class=True)
     before = {label for row in rows if row.split == TRAIN for label in row.labels}
-    held = _leaving_pairs(table, rows, VAL, share, None, seed) & before
-    return tuple(row for row in rows if row.split == VAL or held.isdisjoint(row.labels))
+    held = _leaving_pairs(table, rows, val, share, None, seed) & before
+    return tuple(row for row in rows if row.split == val or held.isdisjoint(row.labels))
 
 
 def _parts(labels: Collection[str]) -> set[str]:
@@ -107,7 +127,7 @@ def without_long_questions(
     split = tuple(
         replace(row, split=UNSEEN if length > most else SEEN) if row.split == TEST else row
         for row, length in zip(rows, lengths, strict=True)
-        if length <= most or row.split not in (TRAIN, VAL)
+        if length <= most or row.split not in (TRAIN, table.val_split)
     )
     if not {TRAIN, SEEN, UNSEEN} <= {row.split for row in split}:
         raise InputError(
