@@ -13,7 +13,7 @@ setup: .venv/installed .venv/english
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[jax,torch,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[heic,jax,torch,dev]'
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -c 'import relvit_keras.training.experiment'
 	touch $@
 

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from relvit_keras.data.tables.checks import count_labels, label_warnings
+from relvit_keras.data.tables.checks import count_labels
 from relvit_keras.data.tables.records import TRAIN, Table
+from relvit_keras.data.tables.suspicions import label_warnings, row_warnings
 from relvit_keras.errors import InputError
 from relvit_keras.tasks.lookup import task_of
 
@@ -43,5 +44,7 @@ def systematic_split(
 def table_warnings(table: Table) -> list[str]:
     """What can be trained on, but may not be what was meant."""
     unseen = [label for label, count in count_labels(table).get(TRAIN, {}).items() if not count]
-    warnings = [*table.notes, *task_of(table).warnings(table, unseen), *label_warnings(table)]
+    warnings = [*table.notes, *task_of(table).warnings(table, unseen), *row_warnings(table)]
+    if not table.has_questions:
+        warnings += label_warnings(table)
     return [f"{table.source}: {warning}" for warning in warnings]

@@ -63,13 +63,13 @@ def test_concepts_replace_the_labels_and_paths_may_be_absolute(tmp_path):
     ("name", "content", "message"),
     [
         ("t.csv", "", "t.csv: the table has no rows"),
-        ("t.csv", "image,label\na,b", "t.csv, row 1: no 'labels' column among 'image', 'label'"),
-        ("t.csv", "My photos\n" + CLEAN, "row 1: no 'image' or 'labels' column among 'my photos'"),
+        ("t.csv", "image,kind\na,b", "t.csv, row 1: no 'labels' column among 'image', 'kind'"),
+        ("t.csv", "My photos\n" + CLEAN, "row 1: no 'image' column among 'my photos'"),
         ("t.csv", "image,labels,Labels\na,b,c", "row 1: the 'labels' column appears twice"),
         ("t.csv", "image,labels\na,cat,dog", "row 2: 3 cells, but the header has 2; separate"),
         ("t.csv", "image,labels,split\na,cat", "row 2: 2 cells, but the header has 3"),
         ("t.csv", 'image,labels\na,"cat\nb,dog\n', "row 2: .* unmatched quotation mark"),
-        ("t.csv", "image,labels\n,a\n\n,b", "row 2: the 'image' cell is empty\n.*row 4: the"),
+        ("t.csv", "image,labels\n,a\n\n,b", "row 2: the 'image' cell is empty .*1 more row: 4"),
         ("t.csv", CLEAN.encode("cp1252"), "t.csv, row 2: not UTF-8"),
         ("t.csv", CLEAN.encode("utf-16"), "t.csv, row 1: not UTF-8"),
         ("t.jsonl", '{"image": "a", "labels": ""}\n{"image"', "t.jsonl, row 2: not JSON"),
@@ -114,7 +114,7 @@ def test_split_folders_of_class_folders(tmp_path):
 
 
 def test_folders_that_may_be_classes_or_splits_are_refused(tmp_path):
-    touch(tmp_path, "Training/cat/1.jpg", "Testing/cat/2.jpg")
+    touch(tmp_path, "north/cat/1.jpg", "south/cat/2.jpg")
     with pytest.raises(rk.InputError, match="which folders are the classes"):
         load_table(tmp_path)
 

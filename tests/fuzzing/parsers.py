@@ -27,6 +27,37 @@ _ANNOTATION = {
     "multiple_choice_answer": "2",
     "answers": [{"answer": "2"}, {"answer": "the two, 1,000.5"}],
 }
+_RESULTS = [
+    {"from_name": "box", "value": {"x": 1.5, "rectanglelabels": ["mug"]}},
+    {"from_name": "kind", "value": {"taxonomy": [["a", "b"]]}},
+]
+_EXPORTS = [
+    {
+        "images": [{"id": 1, "file_name": "b c.jpg"}, {"id": "x", "file_name": "train/a.png"}],
+        "annotations": [
+            {"image_id": 1, "category_id": 2, "segmentation": [[0.5]]},
+            {"image_id": "x", "segments_info": [{"category_id": 2}]},
+        ],
+        "categories": [{"id": 2, "name": "mug"}],
+    },
+    [
+        {
+            "data": {"image": "/data/upload/1/0123abcd-b_c.jpg", "split": "val"},
+            "annotations": [{"result": _RESULTS, "was_cancelled": False, "ground_truth": True}],
+        }
+    ],
+    [
+        {
+            "image": "/data/local-files/?d=train%2Fa.png",
+            "id": 1,
+            "annotator": 1,
+            "annotation_id": 1,
+            "choice": {"choices": ["a", "b"]},
+        }
+    ],
+    {"data": [{"image": "b c", "question": "Why?", "answers": [{"answer": "x"}, "x", "y"]}]},
+    {"test/a.png": [1, 0], "b c.jpg": {"labels": [0, 1]}},
+]
 _MANIFEST = {
     "format_version": 1,
     "table": "t.csv",
@@ -44,6 +75,14 @@ def table(path):
     table_warnings(found)
     for row in found.records:
         assert layout_from_heads(row.heads or [], 2).min(initial=0) >= 0
+
+
+def beside_images(path):
+    """With files for the search to find, in folders that may be taken for splits."""
+    for name in ("train/a.png", "test/a.png", "images/b c.jpg"):
+        (path.parent / name).parent.mkdir(exist_ok=True)
+        (path.parent / name).touch()
+    table(path)
 
 
 def glove(path):
@@ -90,6 +129,18 @@ PARSERS = {
         table,
         b'{"image": "a.png", "labels": ["x", 1.0], "split": "val", "concepts": null}\n',
         b'{"image": "\\u00e9", "question": "Is it?", "answer": {"no": 0.3}, "heads": [0, 0]}\n',
+    ),
+    "columns.csv": (
+        beside_images,
+        b"sep=;\n;image_id;Mug;pen;set\n0;b c;1.0;False;train\n1;train/a;0;1;test\n",
+        b"file_name,label,xmin\nb c.jpg,\"['a', 'b']\",1\nb c.jpg,[np.str_('c') 'd'],2\n",
+        b"path,tags,is_valid\ntest/a,[1 0 0],1\nb,[0. 1. 1.],0\n",
+        b"img,question,answers\ntest/a,Why?,\"[{'answer': 'x'}, {'answer': 'x'}]\"\nb,How?,a|a|b\n",
+        b'annotation_id,annotator,id,image,choice\n1,1,1,s3://b/b_c.jpg,"{""choices"": [""a""]}"',
+    ),
+    "export.json": (
+        beside_images,
+        *(json.dumps(value).encode() for value in _EXPORTS),
     ),
     "glove.txt": (glove, b"3 2\na 0.5 -1e3\na b 1 2\ncat 1 2\n"),
     "regions.tsv": (

@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import re
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +21,14 @@ from relvit_keras.errors import InputError, require_choice
 from relvit_keras.progress import progress
 
 ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+_HEIC_STARTS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
+_SCALED = (
+    "16-bit pixels that use only their low bits. Each such image is scaled as if it had 8, 10 or "
+    "12 bits, whichever is the fewest that fit; to keep one scale for all, save them with 8 bits"
+)
+_DIM = "16-bit pixels that use only 13 or 14 bits, and come out dark; scale them to 8 bits"
+_DARK_COLOUR = "16-bit colour that uses only its low bits, and comes out black; scale it to 8 bits"
 
 
 def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray[np.float32]:
@@ -72,38 +83,79 @@ def digests(images: Iterable[str]) -> dict[str, str]:
 def open_image(image: ImageLike) -> Image.Image:
     """Decode `image` whole, as upright 8-bit RGB."""
     if isinstance(image, Image.Image):
-        return _upright_rgb(image)
+        return _upright_rgb(image)[0]
     if not isinstance(image, str | os.PathLike):
         return _from_array(np.asarray(image))
+    picture, remark = decode_file(image)
+    if remark == _DARK_COLOUR:
+        warnings.warn(f"an image has {remark}", stacklevel=2)  # With no name, to be said once.
+    return picture
+
+
+def decode_file(path: str | os.PathLike[str]) -> tuple[Image.Image, str]:
+    """The image, and anything about its pixels that its owner should hear of."""
+    has_heic = _load_heic_plugin()
     try:
         # Given a name, Pillow maps a TIFF into memory, and scrambles one that lies on its side.
-        with open(image, "rb") as file, opened(file) as picture:
-            picture.load()
-            exif = picture.getexif()
-            for tag in set(exif) - {ExifTags.Base.Orientation}:
-                del exif[tag]  # Turning writes them all anew, and fails on one of the wrong type.
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _upright_rgb(picture)
+        with open(path, "rb") as file:
+            if file.read(12)[4:] in _HEIC_STARTS and not has_heic:
+                raise InputError("a HEIC image; to read it, pip install pillow-heif")
+            with opened(file) as picture:
+                return _decoded(picture)
     except UnidentifiedImageError as error:
-        raise InputError(f"{image}: not an image in a known format") from error
+        raise InputError(f"{path}: not an image in a known format") from error
     except Image.DecompressionBombError as error:
-        raise InputError(f"{image}: over {limits.PIXELS:,} pixels; scale the image down") from error
+        raise InputError(f"{path}: over {limits.PIXELS:,} pixels; scale the image down") from error
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        raise InputError(f"{image}: {getattr(error, 'strerror', None) or error}") from error
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _upright_rgb(picture: Image.Image) -> Image.Image:
+@cache
+def _load_heic_plugin() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def _decoded(picture: Image.Image) -> tuple[Image.Image, str]:
+    # Pillow keeps only the high byte of 16-bit colour. Until it loads, the tiles show the depth.
+    is_deep_colour = picture.mode in ("RGB", "RGBA") and any(
+        re.search(r";16[BLN]", str(tile[3])) for tile in getattr(picture, "tile", ())
+    )
+    picture.load()
+    exif = picture.getexif()
+    for tag in set(exif) - {ExifTags.Base.Orientation}:
+        del exif[tag]  # Turning writes them all anew, and fails on one of the wrong type.
+    ImageOps.exif_transpose(picture, in_place=True)
+    if is_deep_colour and np.asarray(picture)[..., :3].max() < 16:
+        return _upright_rgb(picture)[0], _DARK_COLOUR
+    return _upright_rgb(picture)
+
+
+def _upright_rgb(picture: Image.Image) -> tuple[Image.Image, str]:
     limits.require_pixels(*picture.size)
     has_16_bits = picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM")
     if picture.mode in ("I", "F") and not has_16_bits:
         raise InputError("its 32-bit pixels have no set range; save it with 8 or 16 bits")
-    picture = ImageOps.exif_transpose(picture)
+    picture, remark = ImageOps.exif_transpose(picture), ""
     if has_16_bits:  # `convert` would clip these, not scale them.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        pixels, remark = _to_8_bits(np.asarray(picture))
+        picture = Image.fromarray(pixels)
     if picture.has_transparency_data:  # What lies under a clear pixel is often black, like the ink.
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB"), remark
+
+
+def _to_8_bits(pixels: NDArray[Any]) -> tuple[NDArray[np.uint8], str]:
+    """Sensors of 8, 10 or 12 bits are often saved in 16, whose high byte is then all but black."""
+    used = int(pixels.max()).bit_length()
+    depth = next(bits for bits in (8, 10, 12, 16) if used <= bits)
+    remark = _SCALED if 0 < used <= 12 else _DIM if used in (13, 14) else ""
+    return (pixels >> (depth - 8)).astype(np.uint8), remark
 
 
 def _from_array(pixels: NDArray[Any]) -> Image.Image:
@@ -115,4 +167,4 @@ def _from_array(pixels: NDArray[Any]) -> Image.Image:
         raise InputError("pixels must run from 0 to 255; these seem to run from 0 to 1")
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32).round().clip(0, 255).astype(np.uint8)
-    return _upright_rgb(Image.fromarray(pixels))
+    return _upright_rgb(Image.fromarray(pixels))[0]

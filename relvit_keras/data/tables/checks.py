@@ -1,12 +1,14 @@
 """What is wrong with a table, found before any training."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from dataclasses import replace
 
 from relvit_keras import limits
-from relvit_keras.data.tables.records import TRAIN, Record, Table, terms
+from relvit_keras.choices import parts_of
+from relvit_keras.data.tables.faults import by_cause, places, said_once
+from relvit_keras.data.tables.records import TRAIN, Table, terms
 from relvit_keras.data.tables.screening import screen
-from relvit_keras.errors import InputError, some_of
+from relvit_keras.errors import InputError, counted, some_of
 
 
 def require_trainable(table: Table, *, skip_bad_images: bool = False) -> Table:
@@ -22,11 +24,15 @@ def require_trainable(table: Table, *, skip_bad_images: bool = False) -> Table:
         back in `train`.
     """
     require_class_count(table)
-    table = screen(table)
-    if problems := _split_problems(table) + list(table.left_out) * (not skip_bad_images):
+    table, faults = screen(table)
+    if problems := _split_problems(table) + said_once(faults) * (not skip_bad_images):
         hint = "--skip-bad-images leaves such rows out"
-        raise InputError(*problems, hint=hint * bool(table.left_out and not skip_bad_images))
-    return table
+        raise InputError(*problems, hint=hint * bool(faults and not skip_bad_images))
+    notes = [
+        f"left out {counted(len(alike), 'row')} ({places(alike)}): {alike[0].cause}"
+        for alike in by_cause(faults)
+    ]
+    return replace(table, notes=(*table.notes, *notes))
 
 
 def require_class_count(table: Table) -> None:
@@ -45,32 +51,6 @@ def count_labels(table: Table) -> dict[str, dict[str, int]]:
     }
 
 
-def label_warnings(table: Table) -> list[str]:
-    """What can be trained on, but may not be what was meant."""
-    spellings = defaultdict(list)
-    for label in table.labels:
-        spellings[label.casefold().removesuffix(".0")].append(label)
-    warnings = [
-        f"{some_of(labels)} differ only in case or a '.0', and are separate labels"
-        for labels in spellings.values()
-        if len(labels) > 1
-    ]
-    if lists := [label for label in table.labels if "," in label or ";" in label]:
-        warnings.append(f"each of {some_of(lists)} is one label; '|' separates several")
-    if split_up := [
-        (first.line, row.line)
-        for row, first in _repeats(table)
-        if row.split == first.split and row.labels != first.labels
-    ]:
-        kind = terms(table).labels_of_a_row
-        (one, other), more = split_up[0], len(split_up) - 1
-        warnings.append(
-            f"rows {one} and {other} disagree on the {kind}{f', as do {more} more' * bool(more)}; "
-            "each row counts as the whole truth, so join them with '|' in one row"
-        )
-    return warnings
-
-
 def _split_problems(table: Table) -> list[str]:
     if TRAIN not in table.splits:
         problem = f"no 'train' rows; its splits are {', '.join(table.splits)}"
@@ -82,14 +62,25 @@ def _split_problems(table: Table) -> list[str]:
             f"out, give {terms(table).held_out_from} two or more training "
             "images that share no group"
         )
+    elif not table.made_val and not can_score_val(table):
+        train, val = (some_of(sorted(labels_in(table, s)), 3) for s in (TRAIN, table.val_split))
+        problem = (
+            f"no {table.val_split!r} row has one of the {terms(table).labels} that training has, "
+            f"so no checkpoint can be chosen. They have {val}, and training has {train}"
+        )
     else:
         return []
     return [f"{table.source}: {problem}"]
 
 
-def _repeats(table: Table) -> Iterable[tuple[Record, Record]]:
-    """Each row whose image and question came before, with the row where they first did."""
-    firsts: dict[object, Record] = {}
-    for row in table.records:
-        if (first := firsts.setdefault((row.image, row.question), row)) is not row:
-            yield row, first
+def can_score_val(table: Table) -> bool:
+    """The factored head scores a new pair whose verb or object it has seen."""
+    train, val = (
+        {part for label in labels_in(table, split) for part in parts_of(label)}
+        for split in (TRAIN, table.val_split)
+    )
+    return not train.isdisjoint(val)
+
+
+def labels_in(table: Table, split: str | None) -> set[str]:
+    return {label for row in table.records if row.split == split for label in row.labels}

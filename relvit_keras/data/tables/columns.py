@@ -1,85 +1,65 @@
-"""What a table's columns mean."""
+"""From a table's cells to its records."""
 
 import json
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from relvit_keras.data.tables.records import Record, split_name
+from relvit_keras.data.tables.cells import (
+    EMPTY_LISTS,
+    all_in_brackets,
+    bare_list,
+    printed_list,
+    text_of,
+    tick_of,
+)
+from relvit_keras.data.tables.header import Columns
+from relvit_keras.data.tables.hints import Hints
+from relvit_keras.data.tables.one_hot import from_vectors, ticked_labels
+from relvit_keras.data.tables.records import TEST, TRAIN, Record, split_name
+from relvit_keras.data.tables.sheets import Sheet
+from relvit_keras.data.tables.split_names import flag_kind, usual_name
+from relvit_keras.data.tables.votes import poll_sizes, vote_scores
 from relvit_keras.errors import InputError
 from relvit_keras.language.layout import paths_to_root
 from relvit_keras.language.words import split_words
 from relvit_keras.limits import require_short
 
-_COLUMNS = [
-    "image",
-    "labels",
-    "question",
-    "answer",
-    "question_type",
-    "heads",
-    "split",
-    "concepts",
-    "group",
-]
+# Where an object in a cell keeps its names: VQA's answers, and Hugging Face's `objects`.
+_NAME_KEYS = ("answer", "label", "name", "category", "categories")
 
 
-def header_fault(names: list[str], need_labels: bool) -> str | None:
-    required = ["image"]
-    if need_labels:
-        has_questions = "labels" not in names and ("question" in names or "answer" in names)
-        required += ["question", "answer"] if has_questions else ["labels"]
-    if missing := [column for column in required if column not in names]:
-        return (
-            f"no {' or '.join(map(repr, missing))} column among {', '.join(map(repr, names))}; "
-            "the first row must name 'image' and either 'labels', or 'question' and 'answer'"
-        )
-    if need_labels and "labels" in names and "question" in names:
-        return (
-            "both a 'labels' and a 'question' column, so which is the task? Rename one; a "
-            "question's answers go under 'answer'"
-        )
-    if repeated := [column for column in _COLUMNS if names.count(column) > 1]:
-        return f"the {repeated[0]!r} column appears twice"
-    return None
+def to_records(
+    sheet: Sheet, columns: Columns, hints: Hints, need_labels: bool, is_exact: bool
+) -> Iterator[Record]:
+    """With `image` as typed, and `split` empty where a row has none. Faults go to the sheet.
 
-
-def to_record(
-    cells: Mapping[str, Any], folder: Path, default_split: str, line: int, need_labels: bool
-) -> Record:
-    image = _text(cells, "image")
-    if not image:
-        raise InputError("the 'image' cell is empty")
-    labels = _names(cells, "labels")
-    record = Record(
-        image=_as_on_disk(os.path.normpath(os.path.join(folder, image.replace("\\", "/")))),
-        labels=labels,
-        concepts=_names(cells, "concepts") if "concepts" in cells else labels,
-        split=split_name(_text(cells, "split")) or default_split,
-        group=_text(cells, "group"),
-        line=line,
-    )
-    if "question" not in cells:
-        return record
-
-    question, scores = _text(cells, "question"), _scores(cells.get("answer"))
-    require_short(question)
-    answers = _names(cells, "answer") if scores is None else tuple(scores)
-    if need_labels and not answers:
-        raise InputError("the 'answer' cell is empty")
-    return replace(
-        record,
-        labels=answers,
-        scores=None if scores is None else tuple(scores.values()),
-        question=question,
-        question_type=_text(cells, "question_type"),
-        heads=_heads(cells, split_words(question)),
-    )
+    Where `is_exact`, a list is no vector and holds no votes.
+    """
+    rows = _named_rows(sheet, columns, hints)
+    if not (is_exact or columns.question or columns.classes):
+        vectors = from_vectors([names for _, _, names in rows], sheet)
+        rows = [(line, cells, names) for (line, cells, _), names in zip(rows, vectors, strict=True)]
+    polls: set[int] = set()
+    if columns.question and not is_exact:
+        polls = poll_sizes([names for _, _, names in rows], sheet.notes)
+    first: Record | None = None
+    for line, cells, names in rows:
+        try:
+            record = _record(cells, columns, names, line, is_given=hints.split_column is not None)
+            if columns.question in cells:
+                record = _with_question(record, cells, columns, names * (len(names) in polls))
+            first = first or record
+            if (record.question is None) != (first.question is None):
+                raise InputError(f"of this row and row {first.line}, only one has a 'question'")
+            if need_labels:
+                _require_labels(record, cells, columns)
+            yield record
+        except InputError as error:
+            sheet.add_fault(line, str(error))
 
 
 def task_cells(row: Record) -> dict[str, Any]:
@@ -91,21 +71,100 @@ def task_cells(row: Record) -> dict[str, Any]:
     return cells if row.heads is None else cells | {"heads": row.heads}
 
 
-def _as_on_disk(path: str) -> str:
-    """macOS spells an accent in a file's name as a character of its own, and a table may not."""
-    if path.isascii() or os.path.exists(path):
-        return path
-    found = ""
-    for part in Path(path).parts:
-        forms = [part, normalize("NFC", part), normalize("NFD", part)]
-        found = next(filter(os.path.exists, (os.path.join(found, form) for form in forms)), "")
-        if not found:
-            return path
-    return found
+def _named_rows(
+    sheet: Sheet, columns: Columns, hints: Hints
+) -> list[tuple[int, dict[str, Any], list[str]]]:
+    """Each row with its labels or answers, in their order and with their repeats."""
+    column, separator = columns.labels, hints.label_separator or "|"
+    ticked = iter(ticked_labels(sheet, columns.classes) if columns.classes else ())
+    # An answer such as "[0, 1]" may well be text.
+    are_lists = column is not None and column != "answer" and all_in_brackets(sheet.column(column))
+    rows = []
+    for line, cells in sheet.rows:
+        try:
+            cell = next(ticked, None if column is None else cells.get(column))
+            if isinstance(cell, InputError):
+                raise cell
+            if columns.question and isinstance(cell, dict):
+                cell = list(cell)
+            rows.append((line, cells, _names(cell, column or "labels", separator, are_lists)))
+        except InputError as error:
+            sheet.add_fault(line, str(error))
+    return rows
+
+
+def _names(cell: object, column: str, separator: str = "|", is_list: bool = False) -> list[str]:
+    parts: Any = _inner(cell)
+    if not isinstance(parts, list):
+        text = text_of(parts, column)
+        if text in EMPTY_LISTS and column != "answer":
+            parts = []
+        elif (parts := printed_list(text)) is None:
+            parts = bare_list(text) if is_list else text.split(separator)
+    return [name for part in parts if (name := normalize("NFC", text_of(_inner(part), column)))]
+
+
+def _inner(cell: object) -> object:
+    if not isinstance(cell, dict):
+        return cell
+    return next((cell[key] for key in _NAME_KEYS if key in cell), cell)
+
+
+def _record(
+    cells: Mapping[str, Any], columns: Columns, names: Sequence[str], line: int, is_given: bool
+) -> Record:
+    if not (image := text_of(cells.get(columns.image), columns.image)):
+        raise InputError(f"the {columns.image!r} cell is empty")
+    labels = concepts = tuple(sorted(set(names)))
+    if "concepts" in columns.optional and "concepts" in cells:
+        concepts = tuple(sorted(set(_names(cells["concepts"], "concepts"))))
+    elif columns.question in cells:
+        concepts = ()
+    split = "" if columns.split is None else _split(cells, columns.split, is_given)
+    return Record(image, labels, concepts, split, _optional(cells, columns, "group"), line)
+
+
+def _split(cells: Mapping[str, Any], column: str, is_given: bool) -> str:
+    text = text_of(cells.get(column), column)
+    if not is_given:
+        return split_name(text)
+    if (kind := flag_kind(column)) and (tick := tick_of(text)) is not None:
+        return kind if tick else TEST if kind == TRAIN else TRAIN
+    return usual_name(text)
+
+
+def _optional(cells: Mapping[str, Any], columns: Columns, name: str) -> str:
+    return text_of(cells.get(name), name) if name in columns.optional else ""
+
+
+def _require_labels(record: Record, cells: Mapping[str, Any], columns: Columns) -> None:
+    for column in (columns.question, columns.labels):
+        if column is not None and column not in cells:
+            raise InputError(f"no {column!r} in this row")
+    if columns.question and not record.labels:
+        raise InputError(f"the {columns.labels!r} cell is empty")
+
+
+def _with_question(
+    record: Record, cells: Mapping[str, Any], columns: Columns, votes: Sequence[str]
+) -> Record:
+    question = text_of(cells[columns.question or ""], "question")
+    require_short(question)
+    scores = _scores(cells.get(columns.labels or "answer"))
+    if scores is None and votes and min((counted := vote_scores(votes)).values()) < 1:
+        scores = counted
+    return replace(
+        record,
+        labels=record.labels if scores is None else tuple(scores),
+        scores=None if scores is None else tuple(scores.values()),
+        question=question,
+        question_type=_optional(cells, columns, "question_type"),
+        heads=_heads(cells, split_words(question)),
+    )
 
 
 def _scores(cell: object) -> dict[str, float] | None:
-    """JSON Lines can say what each answer earns."""
+    """JSON can say what each answer earns."""
     if not isinstance(cell, dict):
         return None
     with suppress(TypeError, ValueError):
@@ -117,7 +176,7 @@ def _scores(cell: object) -> dict[str, float] | None:
 
 def _heads(cells: Mapping[str, Any], words: list[str]) -> tuple[int, ...] | None:
     cell = cells.get("heads")
-    numbers = cell if isinstance(cell, list) else _text(cells, "heads").split()
+    numbers = cell if isinstance(cell, list) else text_of(cell, "heads").split()
     if not numbers:
         return () if "heads" in cells and not words else None
     if len(numbers) != len(words) or not all(re.fullmatch(r"\d{1,9}", str(n)) for n in numbers):
@@ -125,23 +184,3 @@ def _heads(cells: Mapping[str, Any], words: list[str]) -> tuple[int, ...] | None
     heads = tuple(map(int, numbers))
     paths_to_root(heads)
     return heads
-
-
-def _text(cells: Mapping[str, Any], column: str) -> str:
-    return _trimmed(cells.get(column), column)
-
-
-def _names(cells: Mapping[str, Any], column: str) -> tuple[str, ...]:
-    cell = cells.get(column)
-    parts = cell if isinstance(cell, list) else _trimmed(cell, column).split("|")
-    return tuple(sorted({normalize("NFC", _trimmed(part, column)) for part in parts} - {""}))
-
-
-def _trimmed(cell: object, column: str) -> str:
-    if cell is None:
-        return ""
-    if isinstance(cell, bool):
-        return json.dumps(cell)
-    if not isinstance(cell, str):
-        raise InputError(f"{column!r} must be text; got {json.dumps(cell)}")
-    return cell.strip()

@@ -4,8 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from unicodedata import normalize
 
-from relvit_keras.data.tables.reading import read_rows
-from relvit_keras.data.tables.records import locate
+from relvit_keras.data.tables.faults import said_once
+from relvit_keras.data.tables.sheets import JSON_SUFFIXES, delimited_sheet, json_sheet, json_values
 from relvit_keras.errors import InputError, some_of
 
 _COLUMNS = ("label", "description")
@@ -13,23 +13,23 @@ _COLUMNS = ("label", "description")
 
 def read_descriptions(path: str) -> dict[str, list[str]]:
     """Each label's sentences. A row whose description is empty leaves its label to the prompt."""
-    source, problems = Path(path).expanduser(), []
+    source = Path(path).expanduser()
+    if source.suffix.lower() in JSON_SUFFIXES:
+        sheet = json_sheet(source, *json_values(source))
+    else:
+        sheet = delimited_sheet(source, lambda name: name == "label")
+    if sheet.header and any(sheet.names.count(column) != 1 for column in _COLUMNS):
+        raise sheet.refusal(
+            f"the columns must hold 'label' and 'description', once each; "
+            f"got {some_of(sheet.names)}"
+        )
     found: dict[str, list[str]] = defaultdict(list)
-    for line, cells in read_rows(source, "label", _header_fault):
-        if isinstance(cells, str):
-            problems.append(f"{locate(source, line)}: {cells}")
-            continue
-        label, text = (cells[column] or "" for column in _COLUMNS)
-        if not (isinstance(label, str) and isinstance(text, str) and label.strip()):
-            problems.append(f"{locate(source, line)}: it needs a label and a description, as text")
-        elif text.strip():
+    for line, cells in sheet.rows:
+        label, text = (cells.get(column, False) for column in _COLUMNS)
+        if not (isinstance(label, str) and isinstance(text, str | None) and label.strip()):
+            sheet.add_fault(line, "it needs a label and a description, as text")
+        elif text and text.strip():
             found[normalize("NFC", label.strip())].append(" ".join(text.split()))
-    if problems or not found:
-        raise InputError(*problems or [f"{source}: it describes no label"])
+    if sheet.faults or not found:
+        raise InputError(*said_once(sheet.faults) or [f"{source}: it describes no label"])
     return dict(found)
-
-
-def _header_fault(names: list[str]) -> str | None:
-    if all(names.count(column) == 1 for column in _COLUMNS):
-        return None
-    return f"the columns must hold 'label' and 'description', once each; got {some_of(names)}"

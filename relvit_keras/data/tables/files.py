@@ -1,8 +1,10 @@
 """Finding the image files in a folder."""
 
 import os
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -44,30 +46,42 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if os.path.isdir(path)]
 
 
-def image_files(folder: Path) -> tuple[list[Path], list[str]]:
-    """Every image under a folder and its linked folders, sorted, and notes on what is left out."""
-    images: list[Path] = []
-    passed: dict[str, list[str]] = {}
+class Listing(NamedTuple):
+    """What is under a folder. `closed` has the cause for each folder that was not entered."""
 
-    def pass_over(path: Path, cause: str) -> None:
-        passed.setdefault(cause, []).append(os.path.relpath(path, folder))
+    images: list[Path]
+    others: list[Path]
+    closed: dict[Path, str]
+
+
+def walk(folder: Path, levels: int | None = None) -> Listing:
+    """In sorted order, through linked folders, and at most `levels` folders down."""
+    found = Listing([], [], {})
 
     def enter(inner: Path, above: tuple[Path, ...]) -> None:
         real = Path(os.path.realpath(inner))
         if any(path.is_relative_to(real) for path in above):
-            pass_over(inner, "a link back to a folder above")
+            found.closed[inner] = "a link back to a folder above"
         elif above and not os.access(inner, os.R_OK | os.X_OK):
-            pass_over(inner, "a folder that can't be opened")
+            found.closed[inner] = "a folder that can't be opened"
         else:
             for path in visible(inner):
-                if os.path.isdir(path):
+                if not os.path.isdir(path):
+                    (found.images if has_image_suffix(path.name) else found.others).append(path)
+                elif levels is None or len(above) < levels:
                     enter(path, (*above, real))
-                elif has_image_suffix(path.name):
-                    images.append(path)
-                elif cause := _why_it_matters(path):
-                    pass_over(path, cause)
 
     enter(folder, ())
+    return found
+
+
+def image_files(folder: Path) -> tuple[list[Path], list[str]]:
+    """Every image under a folder and its linked folders, sorted, and notes on what is left out."""
+    images, others, closed = walk(folder)
+    passed = defaultdict(list)
+    for path, cause in (*closed.items(), *((path, _why_it_matters(path)) for path in others)):
+        if cause:
+            passed[cause].append(os.path.relpath(path, folder))
     return images, [
         f"passed over {counted(len(paths), 'path')} ({some_of(paths, 2)}): {cause}"
         for cause, paths in passed.items()

@@ -1,25 +1,35 @@
 """Opening every image of a table: which are broken, and which are in two splits."""
 
+import errno
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from relvit_keras.data.images.decoding import digest, open_image
+from relvit_keras.data.images.decoding import decode_file, digest
+from relvit_keras.data.tables.faults import Fault, said_once
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, locate, terms
-from relvit_keras.errors import InputError
+from relvit_keras.errors import InputError, counted, some_of
 from relvit_keras.progress import progress
 
 _Table = TypeVar("_Table", bound=Table)
 _CHUNK = 32  # Files for each of the pool's tasks, of which a million would fill the memory.
 
 
-def screen(table: _Table) -> _Table:
-    """The rows that can be used, with the reason for each other one in `left_out`."""
-    contents, faults = _open_all(row.image for row in table.records)
+class _Opened(NamedTuple):
+    """By path: the digests of whole files, the faults of the others, and what else was noticed."""
+
+    contents: dict[str, str]
+    faults: dict[str, str]
+    remarks: dict[str, str]
+
+
+def screen(table: _Table) -> tuple[_Table, list[Fault]]:
+    """The rows that can be used, and the fault of each other one."""
+    contents, faults, remarks = _open_all(row.image for row in table.records)
     whole = [row for row in table.records if row.image in contents]
     copies: dict[object, dict[str, Record]] = defaultdict(dict)  # The first in each split.
     for row in whole:
@@ -36,52 +46,98 @@ def screen(table: _Table) -> _Table:
             kept.append(row)
         else:
             leaks.append(_leak(table, row, owner))
-    reasons = (*leaks, *_at_first_rows(table, table.records, faults))
+    reasons = [*leaks, *_at_first_rows(table, table.records, faults)]
     if not kept:
-        raise InputError(*reasons)
-    return replace(table, records=tuple(kept), left_out=reasons)
+        raise InputError(*_with_advice(reasons))
+    notes = (*table.notes, *_disagreeing_copies(table, kept, contents), *_by_remark(remarks))
+    left_out = tuple(fault.message for fault in reasons)
+    return replace(
+        table, records=tuple(kept), left_out=left_out, notes=tuple(dict.fromkeys(notes))
+    ), reasons
 
 
 def require_images(table: Table, records: Sequence[Record]) -> None:
-    _, faults = _open_all(row.image for row in records)
-    if faults:
-        raise InputError(*_at_first_rows(table, records, faults))
+    if faults := _open_all(row.image for row in records).faults:
+        raise InputError(*_with_advice(_at_first_rows(table, records, faults)))
 
 
-def _leak(table: Table, row: Record, owner: Record) -> str:
+def _with_advice(faults: Sequence[Fault]) -> list[str]:
+    problems = said_once(faults)
+    if len(faults) > 1 and {fault.cause for fault in faults} == {os.strerror(errno.ENOENT)}:
+        problems[0] += "; if they are in another folder, name it with --images"
+    return problems
+
+
+def _place(table: Table, row: Record) -> str:
+    return str(row.line or row.image.removeprefix(f"{table.source}{os.sep}"))
+
+
+def _leak(table: Table, row: Record, owner: Record) -> Fault:
     copy = f", as {owner.image}" * (owner.image != row.image)
     where = f" on row {owner.line}" if owner.line else ""
-    return (
+    message = (
         f"{locate(table.source, row.line)}: {row.image} is in {row.split!r} here, and in "
         f"{owner.split!r}{where}{copy}{terms(table).same_row}"
     )
+    return Fault(message, f"in both {row.split!r} and {owner.split!r}", _place(table, row))
 
 
-def _at_first_rows(table: Table, records: Sequence[Record], faults: dict[str, str]) -> list[str]:
+def _at_first_rows(table: Table, records: Sequence[Record], faults: dict[str, str]) -> list[Fault]:
     return [
-        f"{locate(table.source, row.line)}: {faults.pop(row.image)}"
+        Fault(
+            f"{locate(table.source, row.line)}: {text}",
+            text.removeprefix(f"{row.image}: "),
+            _place(table, row),
+        )
         for row in records
-        if row.image in faults
+        if (text := faults.pop(row.image, None))
     ]
 
 
-def _open_all(images: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The digest of each file that decodes whole, and the fault of each other one."""
+def _disagreeing_copies(
+    table: Table, rows: Sequence[Record], contents: dict[str, str]
+) -> list[str]:
+    firsts: dict[object, Record] = {}
+    pairs = [
+        (first, row)
+        for row in rows
+        if (first := firsts.setdefault((contents[row.image], row.question), row)).image != row.image
+        and first.labels != row.labels
+    ]
+    if not pairs:
+        return []
+    (one, other), more = pairs[0], len(pairs) - 1
+    return [
+        f"{one.image} and {other.image} are copies of one image, but disagree on the "
+        f"{terms(table).labels}{f', as do {more:,} more' * bool(more)}; each counts as the whole "
+        "truth, so keep one, or give it all of them in one row of a table"
+    ]
+
+
+def _by_remark(remarks: dict[str, str]) -> list[str]:
+    paths = defaultdict(list)
+    for path, remark in remarks.items():
+        paths[remark].append(path)
+    return [f"{counted(len(paths[r]), 'image')} ({some_of(paths[r], 1)}): {r}" for r in paths]
+
+
+def _open_all(images: Iterable[str]) -> _Opened:
     paths = list(dict.fromkeys(images))
     chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
-    contents: dict[str, str] = {}
-    faults: dict[str, str] = {}
+    opened = _Opened({}, {}, {})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = chain.from_iterable(pool.map(lambda chunk: list(map(_open, chunk)), chunks))
         shown = progress(results, "Checking images", total=len(paths))
-        for (is_whole, text), path in zip(shown, paths, strict=True):
-            (contents if is_whole else faults)[path] = text
-    return contents, faults
+        for (is_whole, text, remark), path in zip(shown, paths, strict=True):
+            (opened.contents if is_whole else opened.faults)[path] = text
+            if remark:
+                opened.remarks[path] = remark
+    return opened
 
 
-def _open(path: str) -> tuple[bool, str]:
+def _open(path: str) -> tuple[bool, str, str]:
     try:
-        open_image(path)
+        _, remark = decode_file(path)
     except InputError as error:
-        return False, str(error)
-    return True, digest(path)
+        return False, str(error), ""
+    return True, digest(path), remark

@@ -1,0 +1,95 @@
+"""COCO JSON, read as a table in which an image's labels are its objects' categories."""
+
+from pathlib import Path
+
+import msgspec
+
+from relvit_keras.data.tables.sheets import Sheet, json_sheet
+from relvit_keras.errors import InputError, counted, some_of
+
+
+class _Image(msgspec.Struct):
+    id: str
+    file_name: str = ""
+    coco_url: str | None = None  # LVIS gives only this.
+    split: str | None = None
+
+
+class _Segment(msgspec.Struct):
+    category_id: str
+
+
+class _Annotation(msgspec.Struct):
+    image_id: str
+    category_id: str | None = None
+    segments_info: list[_Segment] | None = None  # In a panoptic file.
+
+
+class _Category(msgspec.Struct):
+    id: str
+    name: str
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation] = []
+    categories: list[_Category] = []
+
+
+def is_coco(value: object) -> bool:
+    return (
+        isinstance(value, dict)
+        and "image" not in value
+        and isinstance(value.get("images"), list)
+        and ("annotations" in value or "categories" in value)
+    )
+
+
+def coco_sheet(source: Path, value: object, need_labels: bool) -> Sheet:
+    """A row's number is its image's place in `images`."""
+    try:
+        file = msgspec.convert(value, _File)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source}: not COCO JSON: {error}") from error
+    names = {category.id: category.name for category in file.categories}
+    if clashes := [c.id for c in file.categories if c.name != names[c.id]]:
+        raise InputError(f"{source}: several categories have the id {some_of(clashes)}")
+    categories: dict[str, set[str]] = {}
+    for image in file.images:
+        if image.id in categories:
+            raise InputError(f"{source}: several images have the id {image.id!r}")
+        categories[image.id] = set()
+
+    strays = [a.image_id for a in file.annotations if a.image_id not in categories]
+    for place, annotation in enumerate(file.annotations if need_labels else [], start=1):
+        if annotation.category_id is not None:
+            ids = [annotation.category_id]
+        elif annotation.segments_info is not None:
+            ids = [segment.category_id for segment in annotation.segments_info]
+        else:
+            raise InputError(
+                f"{source}: annotation {place} has no 'category_id'. Labels come from a file of "
+                "objects, such as instances_train2017.json, and not from captions"
+            )
+        if unknown := [number for number in ids if number not in names]:
+            raise InputError(
+                f"{source}: annotation {place} has the category_id {unknown[0]}, which "
+                "'categories' lacks"
+            )
+        categories.get(annotation.image_id, set()).update(ids)
+
+    rows = (
+        {
+            "image": image.file_name or image.coco_url,
+            "labels": sorted({names[number] for number in categories[image.id]}),
+            "split": image.split,
+        }
+        for image in file.images
+    )
+    sheet = json_sheet(source, enumerate(rows, start=1))
+    if strays:
+        sheet.notes.append(
+            f"passed over {counted(len(strays), 'annotation')} whose image_id is not in 'images', "
+            f"such as {strays[0]!r}"
+        )
+    return sheet

@@ -1,0 +1,110 @@
+"""A folder that a tool exported, with its labels in files of known names."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from relvit_keras.data.tables.files import image_files, subfolders, visible
+from relvit_keras.data.tables.folders import read_class_folders
+from relvit_keras.data.tables.header import ROBOFLOW_CLASSES
+from relvit_keras.data.tables.hints import NO_HINTS, Hints
+from relvit_keras.data.tables.label_files import read_label_file
+from relvit_keras.data.tables.records import Record, Table
+from relvit_keras.data.tables.split_names import split_folder, usual_name
+from relvit_keras.errors import InputError, counted, some_of
+
+_NAMES = (
+    "metadata.csv",
+    "metadata.jsonl",
+    ROBOFLOW_CLASSES,
+    "_annotations.coco.json",
+    "_annotations.csv",
+)
+
+
+def read_folder(root: Path, hints: Hints, default_split: str, need_labels: bool) -> Table:
+    """By its label files if it has any, and else by the names of its folders."""
+    if not (files := _label_files(root)):
+        if hints != NO_HINTS:
+            raise InputError(
+                f"{root}: class folders have no columns, so flags such as --label-column and "
+                "--images don't apply. Give the table's file, or leave them out"
+            )
+        return read_class_folders(root, default_split)
+    by_folders = None
+    if hints == NO_HINTS:
+        with suppress(InputError):
+            by_folders = read_class_folders(root, default_split)
+    try:
+        table = _joined(root, files, hints, default_split, need_labels)
+    except InputError as error:
+        # Hugging Face's file often holds only captions, beside folders that name the classes.
+        if not by_folders or len(by_folders.labels) < 2 or files[0].stem != "metadata":
+            raise
+        note = f"the folders give the labels, since this was not read: {error.problems[0]}"
+        return replace(by_folders, notes=(*by_folders.notes, note))
+    return by_folders if by_folders and _says_no_more(table, by_folders) else table
+
+
+def _label_files(root: Path) -> list[Path]:
+    """In the folder, else in its folders or those of `data`, else in COCO's `annotations`."""
+    top = subfolders(root)
+    inner = subfolders(root / "data") if root / "data" in top else []
+    files = []
+    for folder in (root, *top, *inner):
+        found = [folder / name for name in _NAMES if (folder / name).is_file()]
+        if len(found) > 1:
+            raise InputError(f"{folder}: it has {some_of([f.name for f in found])}; keep one")
+        if found and folder == root:
+            return found
+        files += found
+    if not files and root / "annotations" in top:
+        return [path for path in visible(root / "annotations") if path.match("instances_*.json")]
+    return files
+
+
+def _joined(
+    root: Path, files: Sequence[Path], hints: Hints, default_split: str, need_labels: bool
+) -> Table:
+    records: list[Record] = []
+    notes: list[str] = []
+    problems: list[str] = []
+    for file in files:
+        name = split_folder([*file.parent.relative_to(root).parts, file.stem])
+        split = usual_name(name.removeprefix("instances_")) if name else default_split
+        try:
+            table = read_label_file(file, hints, split, need_labels)
+        except InputError as error:
+            problems += error.problems
+            continue
+        records += table.records
+        notes += [f"{file.relative_to(root)}: {note}" for note in table.notes]
+        if not name and len(files) > 1:
+            notes.append(
+                f"{file.relative_to(root)}: its folder's name is not a split's, so is ignored"
+            )
+    if problems:
+        raise InputError(*problems)
+    images, passed_over = image_files(root)
+    listed = {row.image for row in records}
+    if unlisted := [str(path.relative_to(root)) for path in images if str(path) not in listed]:
+        passed_over.append(
+            f"passed over {counted(len(unlisted), 'image')} ({some_of(unlisted, 2)}) "
+            "that no row names"
+        )
+    return Table(root, tuple(records), notes=(*notes, *passed_over))
+
+
+def _says_no_more(table: Table, by_folders: Table) -> bool:
+    """Whether the files only repeat the folders' classes, by name or by number."""
+    rows = {row.image: row for row in by_folders.records}
+    if len(table) != len(rows) or {row.image for row in table.records} != rows.keys():
+        return False
+    pairs = {(row.labels, rows[row.image].labels) for row in table.records}
+    is_numbered = all(map(str.isdigit, table.labels)) and (
+        len(pairs) == len(table.labels) == len(by_folders.labels)
+    )
+    return (is_numbered or all(own == folder for own, folder in pairs)) and all(
+        row.split == rows[row.image].split and not row.group for row in table.records
+    )

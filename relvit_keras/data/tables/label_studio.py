@@ -1,0 +1,204 @@
+"""Label Studio's exports: JSON, with all that it knows of a task, and the flat JSON-MIN and CSV."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from relvit_keras.data.tables.faults import Fault, row_fault
+from relvit_keras.data.tables.files import has_image_suffix
+from relvit_keras.data.tables.hints import Hints
+from relvit_keras.data.tables.sheets import Sheet, json_sheet, parse_json
+from relvit_keras.errors import InputError, counted, some_of
+
+_BOOKKEEPING = {
+    "id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement",
+}  # fmt: skip
+_OWN_COLUMNS = {"question", "question_type", "split", "group", "concepts"}
+
+
+class _Result(msgspec.Struct):
+    from_name: str = "label"
+    value: dict[str, Any] = {}
+
+
+class _Annotation(msgspec.Struct):
+    result: list[_Result] = []
+    was_cancelled: bool | None = False
+    ground_truth: bool | None = False
+
+
+class _Task(msgspec.Struct):
+    data: dict[str, Any]
+    annotations: list[_Annotation] = []
+    completions: list[_Annotation] = []  # Their name before version 1.0.
+
+
+# A task's number, its data, and for each of its annotations, what each control says.
+_Labelled = tuple[int, dict[str, Any], list[dict[str, list[str]]]]
+
+
+def is_task(value: object) -> bool:
+    return (
+        isinstance(value, dict)
+        and "image" not in value
+        and isinstance(value.get("data"), dict)
+        and not value.keys().isdisjoint(("annotations", "completions", "predictions"))
+    )
+
+
+def is_flat_export(sheet: Sheet) -> bool:
+    """One that is already a plain table of this package is left to be read as that."""
+    names = set(sheet.names)
+    if not {"annotator", "annotation_id"} <= names:
+        return _has_regions(sheet)
+    return _has_regions(sheet) or not ("image" in names and names & {"labels", "answer"})
+
+
+def _has_regions(sheet: Sheet) -> bool:
+    rows = sheet.rows if "annotation_id" in sheet.names else sheet.rows[:100]
+    cells = (cell for _, row in rows for cell in row.values())
+    is_plain = "annotation_id" not in sheet.names and {"labels", "answer"} & set(sheet.names)
+    return not is_plain and any(map(_regions_labels, cells))
+
+
+def tasks_sheet(
+    source: Path,
+    values: Sequence[tuple[int, Any]],
+    faults: list[Fault],
+    hints: Hints,
+    need_labels: bool,
+) -> Sheet:
+    tasks: list[_Labelled] = []
+    for line, value in values:
+        try:
+            task = msgspec.convert(value, _Task)
+        except msgspec.ValidationError as error:
+            faults.append(row_fault(source, line, f"not a task of Label Studio: {error}"))
+            continue
+        done = [a for a in task.annotations or task.completions if not a.was_cancelled]
+        done = [annotation for annotation in done if annotation.ground_truth] or done
+        # Typed text answers a question. Beside labels it is a remark.
+        with_text = bool(hints.label_column) or "question" in map(_key, task.data)
+        tasks.append((line, task.data, [_by_control(one, with_text) for one in done]))
+    return _sheet(source, tasks, faults, hints, need_labels)
+
+
+def flat_sheet(flat: Sheet, hints: Hints, need_labels: bool) -> Sheet:
+    """Each row is an annotation, and nothing marks which columns are a task's data."""
+    free = [name for name in flat.names if name not in _BOOKKEEPING | _OWN_COLUMNS]
+    free = [name for name in free if not any(map(_is_address, flat.column(name)))]
+    free = [
+        name for name in free if name not in (_key(hints.image_column), _key(hints.split_column))
+    ]
+    marked = [name for name in free if any(map(_regions_labels, flat.column(name)))]
+    usual = [name for name in free if name in ("choice", "choices", "label", "labels", "answer")]
+    controls = list(dict.fromkeys(marked + usual)) or free
+    if hints.label_column:
+        controls = free
+    elif need_labels and len(free) > 1 and not (marked or usual):
+        raise flat.refusal(f"{some_of(free)} may each hold the labels; choose with --label-column")
+    tasks: dict[object, _Labelled] = {}
+    for line, cells in flat.rows:
+        data = {name: cell for name, cell in cells.items() if name not in controls}
+        # A skipped task has no control's key. Two people's rows for one task share its id.
+        said = {n: _flat_labels(cells[n]) for n in controls if cells.get(n) not in (None, "")}
+        key = str(cells.get("id") or f"row {line}"), str(cells.get("image"))
+        tasks.setdefault(key, (line, data, []))[2].extend([said] * bool(said))
+    sheet = _sheet(flat.source, list(tasks.values()), flat.faults, hints, need_labels)
+    if ignored := [name for name in free if name not in controls]:
+        sheet.notes.append(f"{some_of(ignored)} is ignored; --label-column takes labels from it")
+    return sheet
+
+
+def _sheet(
+    source: Path, tasks: Sequence[_Labelled], faults: list[Fault], hints: Hints, need_labels: bool
+) -> Sheet:
+    controls = sorted(
+        {name for _, _, done in tasks for said in done for name in said if said[name]}
+    )
+    notes = []
+    if (chosen := _key(hints.label_column)) and need_labels:
+        if chosen not in controls:
+            raise InputError(
+                f"{source}: --label-column names {hints.label_column!r}, and the labels are under "
+                f"{some_of(controls) or 'no name'}"
+            )
+        controls = [chosen]
+    elif len(controls) > 1:
+        notes.append(f"the labels of {some_of(controls)} are joined; --label-column picks one")
+
+    rows, undone, disputed = [], [], []
+    for line, data, done in tasks:
+        cells = {key: cell for key, cell in data.items() if _key(key) not in ("labels", "answer")}
+        opinions = [sorted({x for name in controls for x in said.get(name, [])}) for said in done]
+        votes = [label for opinion in opinions for label in opinion]
+        has_question = "question" in map(_key, data)
+        if need_labels and not (votes if has_question else done):
+            undone.append(line)
+        elif has_question:
+            rows.append((line, cells | {"answer": votes}))
+        else:
+            counts = Counter(votes)
+            disputed += [line] * any(count < len(done) for count in counts.values())
+            rows.append(
+                (line, cells | {"labels": [x for x in counts if 2 * counts[x] >= len(done)]})
+            )
+    if undone and not rows:
+        raise InputError(f"{source}: no task has an annotation that was not cancelled")
+    if undone:
+        notes.append(
+            f"passed over {counted(len(undone), 'task')}, first row {undone[0]}: skipped or not "
+            "yet annotated"
+        )
+    if disputed:
+        notes.append(
+            f"the annotations of {counted(len(disputed), 'task')} disagree, first row "
+            f"{disputed[0]}; a label is kept if at least half of them give it"
+        )
+    return replace(json_sheet(source, rows, faults), notes=notes)
+
+
+def _key(name: str | None) -> str | None:
+    return name and name.strip().lower()
+
+
+def _is_address(cell: object) -> bool:
+    return isinstance(cell, str) and ("://" in cell or has_image_suffix(cell.strip()))
+
+
+def _by_control(annotation: _Annotation, with_text: bool) -> dict[str, list[str]]:
+    said: dict[str, list[str]] = defaultdict(list)
+    for result in annotation.result:
+        said[result.from_name.strip().lower()] += _labels(result.value, with_text)
+    return said
+
+
+def _labels(value: dict[str, Any], with_text: bool = False) -> Iterator[str]:
+    """From `choices`, `taxonomy`, and `rectanglelabels` and its kin. A path gives its last name."""
+    for key, items in value.items():
+        is_known = key in ("choices", "taxonomy") or key.endswith("labels")
+        if isinstance(items, list) and (is_known or (with_text and key == "text")):
+            names = (item[-1] if isinstance(item, list) and item else item for item in items)
+            yield from (name for name in names if isinstance(name, str))
+
+
+def _regions(cell: object) -> list[object]:
+    if isinstance(cell, str) and cell.startswith(('{"', '[{"')):  # The CSV holds JSON.
+        with suppress(json.JSONDecodeError, RecursionError):
+            cell = parse_json(cell)
+    return cell if isinstance(cell, list) else [cell]
+
+
+def _regions_labels(cell: object) -> list[str]:
+    return [x for region in _regions(cell) if isinstance(region, dict) for x in _labels(region)]
+
+
+def _flat_labels(cell: object) -> list[str]:
+    """A single choice is written as bare text."""
+    return [x for x in _regions(cell) if isinstance(x, str)] + _regions_labels(cell)

@@ -1,0 +1,91 @@
+"""What can be trained on, but may not be what was meant."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from relvit_keras.data.tables.checks import can_score_val, labels_in
+from relvit_keras.data.tables.records import TRAIN, Record, Table, terms
+from relvit_keras.errors import counted, some_of
+
+_MANY_UNLABELLED = 0.1
+_FLAG = "'|' separates several, or else the text that --label-separator names"
+
+
+def row_warnings(table: Table) -> Iterator[str]:
+    """For labels and for answers."""
+    spellings = defaultdict(list)
+    for label in table.labels:
+        spellings[label.casefold().removesuffix(".0")].append(label)
+    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
+        rest = f", as do {counted(len(alike) - 1, 'more set')}" * (len(alike) > 1)
+        yield f"{some_of(alike[0])} differ only in case or a '.0'{rest}, and are separate labels"
+    if lists := [label for label in table.labels if "," in label or ";" in label]:
+        yield f"each of {some_of(lists)} is one label; {_FLAG}"
+    if split_up := [
+        (first.line, row.line)
+        for row, first in _repeats(table)
+        if row.split == first.split and row.labels != first.labels
+    ]:
+        kind = terms(table).labels_of_a_row
+        (one, other), more = split_up[0], len(split_up) - 1
+        yield (
+            f"rows {one} and {other} disagree on the {kind}{f', as do {more} more' * bool(more)}; "
+            "each row counts as the whole truth, so join them with '|' in one row"
+        )
+    yield from _straddling_groups(table)
+    in_val = labels_in(table, table.val_split)
+    is_allowed = table.made_val or can_score_val(table)  # Otherwise training refuses it.
+    if in_val and is_allowed and in_val.isdisjoint(labels_in(table, TRAIN)):
+        yield f"the {table.val_split!r} rows have only {terms(table).labels} that training lacks"
+
+
+def label_warnings(table: Table) -> Iterator[str]:
+    """For labels alone: an answer may well be several words, or the same on every row."""
+    yield from _joined_labels(table.labels)
+    unlabelled = [row for row in table.records if not row.labels]
+    if len(unlabelled) > max(1, _MANY_UNLABELLED * len(table)):
+        yield (
+            f"{len(unlabelled):,} of {counted(len(table), 'row')} have no label, such as "
+            f"{unlabelled[0].image}. Each counts as showing none of the classes, so remove any "
+            "that are only not labelled yet"
+        )
+    if len(table.labels) == 1 and not unlabelled:
+        yield f"every row has the one label {table.labels[0]!r}, so there is nothing to tell apart"
+
+
+def _joined_labels(labels: list[str]) -> Iterator[str]:
+    known = set(labels)
+    for mark in " +/&":
+        parts = {x: [part.strip() for part in x.split(mark)] for x in labels if mark in x}
+        joined = [label for label in parts if known.issuperset(filter(None, parts[label]))]
+        joined = [label for label in joined if len(list(filter(None, parts[label]))) > 1]
+        # Tags need not ever stand alone. They show as a few words in many mixes, or as numbers.
+        words = {word for found in parts.values() for word in found}
+        are_mixes = len(words) <= len(parts) and len({x.count(mark) for x in labels}) > 1
+        if mark == " " and (are_mixes or all(map(str.isdigit, words))):
+            joined = joined or list(parts)
+        if joined:
+            yield (
+                f"each of {some_of(joined, 3)} is one label, but seems to be made of others; '|' "
+                f"separates several, and --label-separator {mark!r} would part these"
+            )
+
+
+def _straddling_groups(table: Table) -> Iterator[str]:
+    splits = defaultdict(set)
+    for row in table.records:
+        if row.group:
+            splits[row.group].add(row.split)
+    if groups := [group for group, found in splits.items() if len(found) > 1]:
+        yield (
+            f"the group {groups[0]!r} is in {some_of(sorted(splits[groups[0]]))}, and "
+            f"{counted(len(groups), 'group')} in all straddle splits, so scores may be too high"
+        )
+
+
+def _repeats(table: Table) -> Iterable[tuple[Record, Record]]:
+    """Each row whose image and question came before, with the row where they first did."""
+    firsts: dict[object, Record] = {}
+    for row in table.records:
+        if (first := firsts.setdefault((row.image, row.question), row)) is not row:
+            yield row, first

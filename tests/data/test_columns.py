@@ -1,0 +1,185 @@
+"""Tables as people keep them: their columns, their cells, and where their images are."""
+
+import json
+
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.data import Record, Table
+from relvit_keras.data.tables.reading import write_table
+from relvit_keras.language.answers import soft_score
+from tests.data.files import draw, read, rows, warned, write
+
+EXPECTED = ["0.jpg Mug train", "1.jpg Mug|pen train"]
+FORMS = {
+    "label.csv": "image,label\n0.jpg,Mug\n1.jpg,Mug|pen",
+    "filename.csv": "Size, cm;File Name;Class\n1;0.jpg;Mug\n2;1.jpg;Mug|pen",
+    "path_and_name.csv": "filename,path,tags\n0.jpg,./0.jpg,Mug\n1.jpg,./1.jpg,Mug|pen",
+    "id_and_name.csv": "id,file_name,category\n1,0.jpg,Mug\n0,1.jpg,Mug|pen",
+    "any_name.csv": "scan,label\n0.jpg,Mug\n1.jpg,Mug|pen",
+    "ids.csv": "id,image_id,label\n1,0,Mug\n0,1,Mug|pen",
+    "ids_and_urls.csv": "id,url,label\n0,https://a/x.jpg,Mug\n1,https://a/y.jpg,Mug|pen",
+    "own_names_win.csv": "path,image,label,labels\n1.jpg,0.jpg,a,Mug\n0.jpg,1.jpg,b,Mug|pen",
+    "sep.csv": "sep=;\nimage;labels\n0.jpg;Mug\n1.jpg;Mug|pen",
+    "sep_bar.csv": '"sep=|"\nimage|labels\n0.jpg|Mug\n1.jpg|"Mug|pen"',
+    "one_hot.csv": ",id,Mug,pen,fold\n0,0,1.0,0.0,0\n1,1,1.0,1.0,1",
+    "ticks.csv": "image,Mug,pen\n0.jpg,True,\n1.jpg,TRUE,x",
+    "minus_one.csv": "image,Mug,pen\n0.jpg,1,-1\n1.jpg,1,1",
+    "one_hot.json": [{"image": 0, "Mug": True}, {"image": 1, "Mug": 1, "pen": 1}],
+    "python.csv": "image,labels\n0.jpg,['Mug']\n1.jpg,\"['Mug', 'pen']\"",
+    "numpy.csv": "image,labels\n0.jpg,[np.str_('Mug')]\n1.jpg,['Mug' 'pen']",
+    "tuples.tsv": "image\tlabels\n0.jpg\t('Mug',)\n1.jpg\t{'pen', 'Mug'}",
+    "json_cells.tsv": 'image\tlabels\n0.jpg\tMug\n1.jpg\t["Mug", "pen"]',
+    "bare_lists.tsv": "image\tlabels\n0.jpg\t[Mug]\n1.jpg\t[Mug, pen]",
+    "boxes.csv": "filename,class,xmin\n0.jpg,Mug,1\n1.jpg,pen,2\n1.jpg,Mug,3\n1.jpg,pen,4",
+    "array.json": [{"path": "0.jpg", "label": "Mug"}, {"path": "1.jpg", "label": ["Mug", "pen"]}],
+    "by_name.json": {"0.jpg": "Mug", "1.jpg": ["Mug", "pen"]},
+    "wrapped.json": {"data": [{"image": 0, "label": "Mug"}, {"image": 1, "label": "pen|Mug"}]},
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_is_read_with_no_flag_and_no_warning(name, tmp_path):
+    draw(tmp_path, "0.jpg", "1.jpg")
+    table = read(write(tmp_path, name, FORMS[name]))
+    assert (rows(table, tmp_path), warned(table)) == (EXPECTED, "")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("name,label\na,b", "no 'image' column .* --image-column"),
+        ("left,right,label\n0.jpg,1.jpg,b", "'left', 'right' may each hold .* --image-column"),
+        ("id,breed\na,pug", "no 'labels' column .* --label-column"),
+        ("id,breed,is_blurred\na,pug,1", "no 'labels' column .* --label-column"),
+        ("id,class,category\na,b,c", "'class', 'category' may each hold the labels"),
+        ("id,tag,mug\na,1,0", "'tag', 'mug' may each hold the labels"),
+        ("id,question,reply\na,b,c", "no 'answer' column .* --label-column"),
+        ("id,mug,pen\na,1,0\nb,-1,1", "row 3: .* must hold 0 or 1.*'-1' under 'mug'"),
+        ("id,mug,pen\na,1,0\nb,0.5,1", "row 3: .* must hold 0 or 1.*'0.5' under 'mug'"),
+        ("sep=;\nimage;labels\n;a", "row 3: the 'image' cell is empty"),
+        ("image,labels\nhttps://a.b/c.jpg,d", "addresses, such as https://a.b/c.jpg.* --images"),
+    ],
+)
+def test_a_refusal_names_what_would_help(content, message, tmp_path):
+    with pytest.raises(rk.InputError, match=message):
+        read(write(tmp_path, "t.csv", content))
+
+
+def test_flags_settle_the_rest(tmp_path):
+    draw(tmp_path, "x/a.png", "x/b.png", "y/a.png", "y/b.png")
+    path = write(tmp_path, "t.csv", "Name;labels;Kinds;Set\na;no;mug pen;Training\nb;no;a|b;test")
+    hints = {"image_column": "name", "label_column": "KINDS", "split_column": "set"}
+    table = read(path, **hints, label_separator=" ", images="y")
+    assert rows(table, tmp_path) == ["y/a.png mug|pen train", "y/b.png a|b test"]
+    assert table.labels == ["a|b", "mug", "pen"] and not table.notes
+    with pytest.raises(rk.InputError, match=r"could be 'x/a.png', 'y/a.png'.* --images"):
+        read(path, **hints)
+    with pytest.raises(rk.InputError, match="--split-column names 'fold', which is not among"):
+        read(path, **hints | {"split_column": "fold"})
+    with pytest.raises(rk.InputError, match="--images names z, which is not a folder"):
+        read(path, **hints, images="z")
+
+
+def test_flags_choose_classes_answers_and_a_column_that_marks_a_split(tmp_path):
+    path = write(tmp_path, "t.csv", "image,mug,pen,blurred,is_valid\na,1,0,1,False\nb,0,1,1,True")
+    table = read(path, label_column="mug,pen", split_column="is_valid")
+    assert rows(table, tmp_path) == ["a mug train", "b pen val"]
+    path = write(tmp_path, "q.csv", "image,question,labels,reply\na,Why?,x,because")
+    assert read(path, label_column="reply").labels == ["because"]
+
+
+def test_a_broken_array_is_one_fault(tmp_path):
+    text = json.dumps([{"image": "a", "labels": "b"}] * 9, indent=1)
+    with pytest.raises(rk.InputError, match=r"t.json: not JSON \(.* at line 37") as caught:
+        read(write(tmp_path, "t.json", text[:-2]))
+    assert len(caught.value.problems) == 1
+
+
+def test_one_cause_is_said_once(tmp_path):
+    lines = ["image,labels", *(f"{n}.jpg,a" + ",b" * (1 + n % 2) for n in range(2000)), ",a"]
+    with pytest.raises(rk.InputError) as caught:
+        read(write(tmp_path, "t.csv", "\n".join(lines)))
+    commas, empty = caught.value.problems
+    assert "row 2: 3 cells" in commas and "likewise 1,999 more rows: 3, 4, 5" in commas
+    assert "row 2002: the 'image' cell is empty" in empty
+
+
+@pytest.mark.parametrize(
+    "cells", [("[1, 0, 0]", "[0, 1, 1]"), ("[1. 0. 0.]", "[0. 1. 1.]"), ("1 0 0", "0 1 1")]
+)
+def test_a_vectors_classes_are_named_by_their_places(cells, tmp_path):
+    table = read(write(tmp_path, "t.tsv", "image\tlabels\na\t{}\nb\t{}".format(*cells)))
+    assert rows(table, tmp_path) == ["a 0 train", "b 1|2 train"]
+    assert "0/1 vectors over 3 classes" in warned(table)
+
+
+@pytest.mark.parametrize("labels", [["0", "1"], ["[a]", "[b]"], ["[1]", "[2]"], ["a b", "(c)"]])
+def test_labels_that_only_look_like_lists_stay_as_typed(labels, tmp_path):
+    table = read(write(tmp_path, "t.csv", "image,labels\na,{}\nb,{}".format(*labels)))
+    assert ([row.labels for row in table.records], table.notes) == ([(x,) for x in labels], ())
+
+
+def test_a_written_table_and_a_runs_rows_read_back_exactly(tmp_path):
+    labels = [("0", "1"), ("['a', 'b']", "[]"), ("a|b",)]
+    records = [Record(str(tmp_path / f"{n}"), x, x, "train") for n, x in enumerate(labels)]
+    write_table(Table(tmp_path, records), tmp_path / "t.jsonl")
+    assert [row.labels for row in read(tmp_path / "t.jsonl").records] == labels
+
+    draw(tmp_path, "0.jpg", "photos/1.jpg")
+    own = {"concepts": [], "split": "train", "sha256": "0"}
+    lines = [json.dumps({"image": str(n), "labels": [f"{n} 1 0"]} | own) for n in (0, 1)]
+    table = read(write(tmp_path, "rows.jsonl", "\n".join(lines)))
+    assert (rows(table, tmp_path), table.notes) == (["0 0 1 0 train", "1 1 1 0 train"], ())
+
+
+def credits(folder, *answers):
+    questions = [{"image": "a", "question": "Which?", "answers": answer} for answer in answers]
+    return [row.credit for row in read(write(folder, "t.json", questions)).records]
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_ten_votes_earn_what_vqa_gives(count, tmp_path):
+    votes = [{"answer": "a"}] * count + [{"answer": "b"}] * (10 - count)
+    expected = {"a": soft_score(count, 10), "b": soft_score(10 - count, 10)}
+    assert credits(tmp_path, votes) == [pytest.approx(expected)]
+
+
+def test_other_numbers_of_votes(tmp_path):
+    assert credits(tmp_path, "a|b", "a|a", "a|a|b", ["a"] * 36 + ["b"] * 4) == [
+        {"a": 1, "b": 1},
+        {"a": 1},
+        {"a": 1, "b": 0.5},
+        {"a": 1, "b": 0.3},
+    ]
+    all_differ = list("abcdefghij")
+    assert credits(tmp_path, all_differ)[0]["a"] == 1
+    assert credits(tmp_path, all_differ, ["a"] * 10)[0]["a"] == 0.3
+
+
+def test_a_rare_repeat_among_accepted_answers_is_no_vote(tmp_path):
+    found = credits(tmp_path, "a|a|b", ["a"] * 9 + ["b"], *["a|b"] * 30)
+    assert found[:2] == [{"a": 1, "b": 1}, {"a": 1, "b": 0.3}]
+    assert "repeated in 1 row, as in 'a|a|b'" in warned(read(tmp_path / "t.json"))
+
+
+def test_images_are_found_below_the_table_and_that_is_said(tmp_path):
+    draw(tmp_path, "train_images/0.png", "train_images/1.png", "test_images/0.png", "test/2.png")
+    table = read(write(tmp_path, "train.csv", "id,label\n0,a\n1,b\n2,a"))
+    assert rows(table, tmp_path) == [
+        "train_images/0.png a train",
+        "train_images/1.png b train",
+        "2 a train",
+    ]
+    assert "read from 'train_images/'; --images" in warned(table)
+    table = read(write(tmp_path, "t.csv", "id,label,split\n0,a,train\n0,b,test"))
+    assert rows(table, tmp_path) == ["train_images/0.png a train", "test_images/0.png b test"]
+
+
+def test_a_missing_image_is_not_replaced_by_a_namesake(tmp_path):
+    draw(tmp_path, "0.jpg", "old/1.jpg")
+    table = read(write(tmp_path, "t.csv", "image,labels\n0.jpg,a\n1.jpg,b"))
+    assert rows(table, tmp_path)[1] == "1.jpg b train"
+    path = write(tmp_path, "t.csv", "image,labels\nnew/1.jpg,b")
+    assert rows(read(path), tmp_path) == ["new/1.jpg b train"]
+    assert rows(read(path, images=tmp_path / "old"), tmp_path) == ["old/1.jpg b train"]

@@ -1,0 +1,156 @@
+"""What could be read wrongly in silence is read rightly, warned of or refused."""
+
+import re
+import shutil
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import relvit_keras as rk
+from relvit_keras.data import load_table, prepare_image, require_trainable, systematic_split
+from relvit_keras.data.images import decoding
+from tests.data.files import draw, read, rows, warned, write
+
+CLASSES = [f"{name}/{number}.png" for name in ("mug", "pen") for number in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("labels\na\nb\na b", "each of 'a b' is one label.*--label-separator ' '"),
+        ("labels\n16 0\n7", "each of '16 0' is one label"),
+        ("labels\nhazy wood\nclear wood\nclear road wood\nhazy road wood", "made of others"),
+        ("labels\na\nb\na/b", "--label-separator '/'"),
+        ("labels\n0.1|0.9\n0.8|0.2", "look like a vector of 2 scores"),
+        ("labels\na\nb\n \n ", "2 of 4 rows have no label"),
+        ("labels\na\na", "every row has the one label 'a'"),
+        ("labels,Usage\na,Training\nb,PublicTest", "'usage' holds .* --split-column 'usage'"),
+        ("labels,is_valid\na,0\nb,1", "--split-column 'is_valid'"),
+        ("a,b,train,test\n1,0,1,0\n0,1,0,1", "the columns 'train', 'test' are ignored"),
+        ("label,label_2\na,b\nb,", "the columns 'label_2' are ignored"),
+        ("a,b,size\n1,0,30\n0,1,40", "'a', 'b' are read as classes, and 'size' ignored"),
+        ("labels,split,group\na,train,g\nb,train,h\na,test,g", "'g' is in 'test', 'train'"),
+        ("labels,vehicle\nhot dog,train\ndog,bus\nred car,car", None),
+        ("labels\nred car\nred bus\nblue car\nblue bus", None),
+        ("labels,split,source\na,train,test\nb,train,train", None),
+    ],
+)
+def test_warnings(content, warning, tmp_path):
+    lines = [f"{n or 'image'},{line}" for n, line in enumerate(content.split("\n"))]
+    found = warned(load_table(write(tmp_path, "t.csv", "\n".join(lines)), val_share=0))
+    assert re.search(warning, found) if warning else not found
+
+
+def test_paths_in_split_folders_with_no_split_column(tmp_path):
+    table = read(write(tmp_path, "t.csv", "image,labels\ntrain/0.png,a\ntest/0.png,b"))
+    assert "in the folders 'test', 'train', but no row has a split" in warned(table)
+
+
+@pytest.mark.parametrize("name", ["valid", "Validation"])
+def test_valid_rows_choose_the_checkpoint_and_yield_a_copy_to_test(name, tmp_path):
+    draw(tmp_path, *(f"{split}/{x}" for split in ("train", name, "test") for x in CLASSES))
+    shutil.copy(tmp_path / "test/mug/0.png", tmp_path / name / "mug/copy.png")
+    table = require_trainable(load_table(tmp_path), skip_bad_images=True)
+    assert table.splits == ["train", name, "test"] and table.val_split == name
+    assert [len(table.rows(split)) for split in ("train", "val", "test")] == [6, 6, 6]
+    assert f"left out 1 row ({name}/mug/copy.png): in both '{name}' and 'test'" in warned(table)
+
+
+def test_unseen_pairs_leave_valid_rows_too(tmp_path):
+    pairs = ["a:x", "a:y", "b:x", "b:y"]
+    lines = [f"{s}{p},{p},{s}" for s in ("train", "valid", "test") for p in pairs]
+    whole = read(write(tmp_path, "t.csv", "\n".join(["image,labels,split", *lines])))
+    table = systematic_split(whole, pairs=["a:x"])
+    assert [row.labels[0] for row in table.rows("valid")] == pairs[1:]
+
+
+def test_validation_rows_must_share_a_label_with_training(tmp_path):
+    draw(tmp_path, *(f"train/{name}" for name in CLASSES), "val/images/0.png")
+    with pytest.raises(rk.InputError, match="no 'val' row has one of the labels that training"):
+        require_trainable(load_table(tmp_path))
+
+
+def test_split_folders_are_not_classes(tmp_path):
+    draw(tmp_path / "flat", "Training/0.png", "test_set/0.png")
+    write(tmp_path / "flat", "labels.csv", "")
+    with pytest.raises(rk.InputError, match=r"look like splits.*\n.*'labels.csv', give that file"):
+        read(tmp_path / "flat")
+    draw(tmp_path / "deep", "Training/mug/0.png", "Testing/mug/0.png")
+    assert read(tmp_path / "deep").splits == ["train", "Testing"]
+    draw(tmp_path / "vehicles", "train/0.png", "train station/0.png", "car/0.png")
+    assert not warned(read(tmp_path / "vehicles"))
+
+
+def test_one_photo_in_two_class_folders(tmp_path):
+    draw(tmp_path, *CLASSES)
+    shutil.copy(tmp_path / "mug/0.png", tmp_path / "mug/again.png")
+    assert not warned(require_trainable(load_table(tmp_path)))
+    shutil.copy(tmp_path / "mug/1.png", tmp_path / "pen/copy.png")
+    assert "pen/copy.png are copies of one image" in warned(require_trainable(load_table(tmp_path)))
+
+
+def test_links_are_followed_and_what_is_passed_over_is_said(tmp_path):
+    draw(tmp_path, "data/mug/0.png", "elsewhere/1.png", "data/mug/2", "data/mug/3.dng")
+    write(tmp_path, "data/mug/notes.txt", "")
+    for name, target in (("more", "elsewhere"), ("loop", "data"), ("gone", "nowhere")):
+        (tmp_path / "data/mug" / name).symlink_to(tmp_path / target)
+    table = load_table(tmp_path / "data", val_share=0.01)
+    assert [row.split()[0] for row in rows(table, tmp_path / "data")] == [
+        "mug/0.png",
+        "mug/more/1.png",
+    ]
+    assert [note.split("'")[1] for note in table.notes] == [
+        "mug/loop",
+        "mug/2",
+        "mug/3.dng",
+        "mug/gone",
+    ]
+
+
+def test_missing_images_are_said_once(tmp_path):
+    draw(tmp_path, *CLASSES)
+    lines = ["image,labels", *(f"{name},{name[:3]}" for name in CLASSES)]
+    table = load_table(write(tmp_path, "t.csv", "\n".join(lines + [f"{n},x" for n in range(50)])))
+    with pytest.raises(
+        rk.InputError, match=r"row 8: .*No such file.*49 more rows: 9, 10"
+    ) as caught:
+        require_trainable(table)
+    assert len(caught.value.problems) == 1
+    assert len(require_trainable(table, skip_bad_images=True).left_out) == 50
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12])
+def test_16_bit_images_that_use_their_low_bits_are_scaled_and_named(bits, tmp_path):
+    draw(tmp_path, *CLASSES)
+    levels = np.uint16([[0, 100], [200, 255]])
+    Image.fromarray(levels << (bits - 8)).save(path := tmp_path / "mug/deep.tif")
+    np.testing.assert_array_equal(prepare_image(path, 2)[..., 0], levels)
+    assert "deep.tif'): 16-bit pixels that use only" in warned(
+        require_trainable(load_table(tmp_path))
+    )
+
+
+def test_dark_16_bit_colour_is_warned_of(tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)  # Pillow can't write these.
+    pixel = b"IDAT" + zlib.compress(struct.pack(">BHHH", 0, 1000, 200, 30))
+    content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixel, b"IEND")))
+    (tmp_path / "deep.png").write_bytes(content)
+    with pytest.warns(UserWarning, match="16-bit colour .* comes out black"):
+        prepare_image(tmp_path / "deep.png", 1)
+
+
+def test_heic_is_read_with_its_extra_and_named_without(tmp_path, monkeypatch):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    pillow_heif.from_pillow(Image.new("RGB", (64, 64), (200, 90, 30))).save(tmp_path / "a.heic")
+    np.testing.assert_allclose(prepare_image(tmp_path / "a.heic", 1), [[[200, 90, 30]]], atol=4)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(decoding, "_load_heic_plugin", decoding._load_heic_plugin.__wrapped__)
+    with pytest.raises(rk.InputError, match=r"a\.heic: a HEIC image.* pip install pillow-heif"):
+        prepare_image(tmp_path / "a.heic", 1)
