@@ -23,6 +23,7 @@ FORMS = {
     "sep.csv": "sep=;\nimage;labels\n0.jpg;Mug\n1.jpg;Mug|pen",
     "sep_bar.csv": '"sep=|"\nimage|labels\n0.jpg|Mug\n1.jpg|"Mug|pen"',
     "one_hot.csv": ",id,Mug,pen,fold\n0,0,1.0,0.0,0\n1,1,1.0,1.0,1",
+    "floats.csv": "id,Mug,pen\n0.0,1.0e+00,0.0e+00\n1.0,1.0e+00,1.0e+00",
     "ticks.csv": "image,Mug,pen\n0.jpg,True,\n1.jpg,TRUE,x",
     "minus_one.csv": "image,Mug,pen\n0.jpg,1,-1\n1.jpg,1,1",
     "one_hot.json": [{"image": 0, "Mug": True}, {"image": 1, "Mug": 1, "pen": 1}],
@@ -57,6 +58,7 @@ def test_each_form_is_read_with_no_flag_and_no_warning(name, tmp_path):
         ("id,question,reply\na,b,c", "no 'answer' column .* --label-column"),
         ("id,mug,pen\na,1,0\nb,-1,1", "row 3: .* must hold 0 or 1.*'-1' under 'mug'"),
         ("id,mug,pen\na,1,0\nb,0.5,1", "row 3: .* must hold 0 or 1.*'0.5' under 'mug'"),
+        ("id,mug,pen\na,1,0\nb,0,1\nc,#N/A,1", "row 4: .*'#N/A' under 'mug'"),
         ("sep=;\nimage;labels\n;a", "row 3: the 'image' cell is empty"),
         ("image,labels\nhttps://a.b/c.jpg,d", "addresses, such as https://a.b/c.jpg.* --images"),
     ],
@@ -89,10 +91,11 @@ def test_flags_choose_classes_answers_and_a_column_that_marks_a_split(tmp_path):
     assert read(path, label_column="reply").labels == ["because"]
 
 
-def test_a_broken_array_is_one_fault(tmp_path):
+@pytest.mark.parametrize(("start", "line"), [("", 37), ("// A comment\n", 1)])
+def test_a_broken_array_is_one_fault(start, line, tmp_path):
     text = json.dumps([{"image": "a", "labels": "b"}] * 9, indent=1)
-    with pytest.raises(rk.InputError, match=r"t.json: not JSON \(.* at line 37") as caught:
-        read(write(tmp_path, "t.json", text[:-2]))
+    with pytest.raises(rk.InputError, match=rf"t.json: not JSON \(.* at line {line}\)") as caught:
+        read(write(tmp_path, "t.json", start + text[:-2]))
     assert len(caught.value.problems) == 1
 
 

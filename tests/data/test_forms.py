@@ -71,7 +71,7 @@ LABELS = st.lists(NAMES, max_size=3).map("|".join)
 )
 def test_any_table_reads_back(tmp_path_factory, rows, delimiter, habits):
     rows = [ROWS[0], *rows]
-    assert_reads_back(rows, saved(rows, delimiter, habits), tmp_path_factory.getbasetemp())
+    assert_reads_back(rows, saved(rows, delimiter, habits), tmp_path_factory.mktemp("any"))
 
 
 # Large flat blocks of grey, which every mode holds and lossy formats keep. It has no symmetry.

@@ -9,6 +9,8 @@ HARD_INPUTS = {
     "a cell over csv's limit": ("table.csv", b"image,labels\na," + b"b" * 200_000),
     "nesting past Python's limit": ("table.jsonl", QUESTION % (b"[" * 5000 + b"]" * 5000)),
     "a score that is no number": ("table.jsonl", QUESTION % b'{"no": NaN}'),
+    "half a character in COCO": ("export.json", rb'{"images": ["\ud800"], "categories": []}'),
+    "half a character in a task": ("export.json", rb'[{"data": {}, "annotations": ["\ud800"]}]'),
     "a number past float32": ("glove.txt", b"a 1e99\n"),
     "no features": ("regions.tsv", b'42\t1\t1\t1\tAA==\t""'),
     "no boxes": ("regions.tsv", b"42\t1\t1\t0\tAA==\tAAAAAA=="),

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from relvit_keras import limits
 from relvit_keras.choices import FRAMINGS, PADDING_LEVEL
+from relvit_keras.data.images.arrays import as_bytes
 from relvit_keras.data.images.graphs import as_graph_op, is_symbolic
 from relvit_keras.data.images.pixel_limit import opened
 from relvit_keras.errors import InputError, require_choice
@@ -85,7 +86,7 @@ def open_image(image: ImageLike) -> Image.Image:
     if isinstance(image, Image.Image):
         return _upright_rgb(image)[0]
     if not isinstance(image, str | os.PathLike):
-        return _from_array(np.asarray(image))
+        return _upright_rgb(Image.fromarray(as_bytes(image)))[0]
     picture, remark = decode_file(image)
     if remark == _DARK_COLOUR:
         warnings.warn(f"an image has {remark}", stacklevel=2)  # With no name, to be said once.
@@ -156,15 +157,3 @@ def _to_8_bits(pixels: NDArray[Any]) -> tuple[NDArray[np.uint8], str]:
     depth = next(bits for bits in (8, 10, 12, 16) if used <= bits)
     remark = _SCALED if 0 < used <= 12 else _DIM if used in (13, 14) else ""
     return (pixels >> (depth - 8)).astype(np.uint8), remark
-
-
-def _from_array(pixels: NDArray[Any]) -> Image.Image:
-    if pixels.ndim == 3 and pixels.shape[-1] == 1:
-        pixels = pixels[..., 0]
-    if pixels.ndim != 2 and pixels.shape[2:] not in ((3,), (4,)):
-        raise InputError(f"an image must be (H, W), (H, W, 3) or (H, W, 4); got {pixels.shape}")
-    if pixels.dtype.kind == "f" and 0 < pixels.max() <= 1:
-        raise InputError("pixels must run from 0 to 255; these seem to run from 0 to 1")
-    if pixels.dtype != np.uint8:
-        pixels = pixels.astype(np.float32).round().clip(0, 255).astype(np.uint8)
-    return _upright_rgb(Image.fromarray(pixels))[0]

@@ -43,11 +43,15 @@ def tick_of(cell: object) -> bool | None:
     if not isinstance(cell, str):
         return None
     text = cell.strip().lower()
-    return _TICKS.get(text, _TICKS[text[0]] if re.fullmatch(r"[01][.,]0*", text) else None)
+    if text not in _TICKS and is_number(text):
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    return _TICKS.get(text)
 
 
 def is_number(cell: object) -> bool:
-    return isinstance(cell, str) and bool(re.fullmatch(r"\s*-?\d+([.,]\d*)?([eE]-?\d+)?\s*", cell))
+    return isinstance(cell, str) and bool(
+        re.fullmatch(r"\s*-?\d+([.,]\d*)?([eE][-+]?\d+)?\s*", cell)
+    )
 
 
 def printed_list(text: str) -> list[Any] | None:

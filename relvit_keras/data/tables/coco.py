@@ -1,6 +1,7 @@
 """COCO JSON, read as a table in which an image's labels are its objects' categories."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -27,7 +28,7 @@ class _Annotation(msgspec.Struct):
 
 class _Category(msgspec.Struct):
     id: str
-    name: str
+    name: Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class _File(msgspec.Struct):
@@ -49,7 +50,7 @@ def coco_sheet(source: Path, value: object, need_labels: bool) -> Sheet:
     """A row's number is its image's place in `images`."""
     try:
         file = msgspec.convert(value, _File)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise InputError(f"{source}: not COCO JSON: {error}") from error
     names = {category.id: category.name for category in file.categories}
     if clashes := [c.id for c in file.categories if c.name != names[c.id]]:

@@ -3,8 +3,7 @@
 from pathlib import Path
 from unicodedata import normalize
 
-from relvit_keras.data.tables.files import image_files as image_files
-from relvit_keras.data.tables.files import subfolders, visible
+from relvit_keras.data.tables.files import image_files, subfolders, visible
 from relvit_keras.data.tables.records import TRAIN, Record, Table, split_name
 from relvit_keras.data.tables.sheets import JSON_SUFFIXES
 from relvit_keras.data.tables.split_names import split_folder, split_kind, usual_name

@@ -203,7 +203,8 @@ def _label_columns(sheet: Sheet, free: list[str]) -> tuple[str | None, tuple[str
         )
     if len(ticks) < (2 if others else 1):
         raise sheet.refusal(
-            f"no 'labels' column {_among(sheet)}; name the one that holds them with --label-column"
+            f"no 'labels' column {_among(sheet)}. The first row must name the columns, and "
+            "--label-column says which holds the labels"
         )
     if others:
         sheet.notes.append(

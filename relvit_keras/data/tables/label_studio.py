@@ -78,7 +78,7 @@ def tasks_sheet(
     for line, value in values:
         try:
             task = msgspec.convert(value, _Task)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeEncodeError) as error:
             faults.append(row_fault(source, line, f"not a task of Label Studio: {error}"))
             continue
         done = [a for a in task.annotations or task.completions if not a.was_cancelled]

@@ -50,7 +50,8 @@ def locate_images(
     found = {}
     for mention in missing:
         parent, name = os.path.split(paths[mention])
-        if names := files_in(parent).get(name):
+        # A data frame with a gap turns the id 7 into 7.0.
+        if names := files_in(parent).get(name) or files_in(parent).get(name.removesuffix(".0")):
             found[mention] = [os.path.join(parent, name) for name in names]
     # A few missing files are just missing: a namesake in another folder is another image.
     if missing and not found and len(missing) == len(paths):

@@ -22,7 +22,7 @@ def tick_columns(sheet: Sheet, names: Sequence[str]) -> list[str]:
 def _mostly_ticks(cells: Sequence[object]) -> bool:
     others = [cell for cell in cells if tick_of(cell) is None and not _is_minus_one(cell)]
     is_soft = all(is_number(cell) and str(cell).strip().startswith(("0.", "0,")) for cell in others)
-    return len(others) * 4 <= len(cells) > 0 or (is_soft and len(others) < len(cells))
+    return len(others) * 2 < len(cells) or (is_soft and len(others) < len(cells))
 
 
 def _is_minus_one(cell: object) -> bool:
@@ -61,7 +61,9 @@ def from_vectors(rows: Sequence[list[str]], sheet: Sheet) -> Sequence[list[str]]
     has_repeats = any(len(set(vector)) < len(vector) for vector in vectors)
     if len(sizes) != 1 or (size := sizes.pop()) < 2 or not (has_repeats or len(vectors) > 1):
         return rows
-    if all(re.fullmatch(r"[01](\.0*)?|true|false", entry, re.IGNORECASE) for entry in entries):
+    if all(
+        re.fullmatch(r"[01](\.0*(e\+0+)?)?|true|false", entry, re.IGNORECASE) for entry in entries
+    ):
         sheet.notes.append(
             f"the labels are 0/1 vectors over {size} classes, so each class is named by its place, "
             f"'0' to '{size - 1}'. To name them, give each class a column"

@@ -135,8 +135,9 @@ def json_values(source: Path) -> tuple[list[tuple[int, Any]], list[Fault]]:
         whole = parse_json(text)
     except (json.JSONDecodeError, RecursionError) as error:
         values, faults = _json_lines(source, text)
+        # One value over many lines has one fault, and not one on each line.
         is_array = text.startswith("[", start) and not text[start:].partition("\n")[0].endswith("]")
-        if faults and (is_array or re.match(r"\s*\{\s*\n", text)):
+        if faults and (is_array or re.search(r"^[ \t]*[\[{][ \t]*$", text, re.MULTILINE)):
             where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             cause = getattr(error, "msg", error)
             raise InputError(f"{source}: not JSON ({cause}{where})") from error
