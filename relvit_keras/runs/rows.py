@@ -10,8 +10,8 @@ from typing import Any
 
 from relvit_keras.data.images.decoding import digests
 from relvit_keras.data.tables.columns import task_cells
-from relvit_keras.data.tables.reading import read_text
 from relvit_keras.data.tables.records import TRAIN, VAL, Table, locate
+from relvit_keras.data.tables.sheets import read_text
 from relvit_keras.errors import InputError
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.sources import source_of

@@ -12,8 +12,9 @@ from relvit_keras._typing import Filled
 from relvit_keras.data.batching.examples import Examples, Reader
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.tables import systematic
-from relvit_keras.data.tables.reading import read_text
+from relvit_keras.data.tables.checks import require_known_val_label
 from relvit_keras.data.tables.records import TRAIN, Record, Table, locate
+from relvit_keras.data.tables.sheets import read_text
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.glove import read_glove
@@ -114,6 +115,8 @@ class Answering(Task):
         return with_question_concepts(rows, table.concepts, parser=parser)
 
     def require_ready(self, table: Table, settings: Filled) -> None:
+        if KINDS[settings.model].class_name:
+            require_known_val_label(table)
         if _takes_concepts_from_questions(table, settings):
             parser_version(settings.parser)
         self.parser_version(table, settings, settings.model in ROUTED_MODELS)

@@ -24,6 +24,7 @@ from relvit_keras.data.batching.examples import Example, Examples, Reader
 from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.images.views import training_image
+from relvit_keras.data.tables.checks import require_known_val_label
 from relvit_keras.data.tables.descriptions import read_descriptions
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
 from relvit_keras.data.tables.systematic import with_test_rows, with_validation_pairs, without_pairs
@@ -93,6 +94,8 @@ class Recognition(Task):
         return {"unseen": unseen}, rule
 
     def require_ready(self, table: Table, settings: Filled) -> None:
+        if settings.head in ("flat", "factored"):  # Any other may score labels that it never saw.
+            require_known_val_label(table)
         if settings.uses_concepts and table.labels and not table.concepts:
             raise InputError(f"{table.source}: the 'concepts' column is empty; fill or remove it")
         if settings.descriptions and (

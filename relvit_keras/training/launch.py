@@ -162,8 +162,7 @@ def _checked(
 
 
 def _announce(table: Table, settings: Settings, folder: RunFolder) -> None:
-    left_out = (f"left out: {reason}" for reason in table.left_out)
-    for message in (*left_out, *table_warnings(table), *replacement_warnings(folder)):
+    for message in (*table_warnings(table), *replacement_warnings(folder)):
         _log.warning(message)
     rows = ", ".join(f"{len(table.rows(split)):,} {split}" for split in table.splits)
     _log.info(

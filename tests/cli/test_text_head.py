@@ -43,6 +43,15 @@ def unseen(scenes):
     return path
 
 
+def test_only_it_may_validate_on_labels_that_are_all_new(relvit, scenes, flags, tmp_path):
+    rows = rk.data.load_table(scenes).records[:8]
+    cells = ["mug,train", "pen,train", "cup,val", "ink,val"] * 2
+    lines = [f"{row.image},{cell}" for row, cell in zip(rows, cells, strict=True)]
+    (table := tmp_path / "new.csv").write_text("\n".join(["image,labels,split", *lines]))
+    assert "have only labels that training lacks" in relvit("check", table, *flags)
+    assert "no checkpoint can be chosen" in relvit("check", table, status=1)
+
+
 @pytest.fixture(scope="module")
 def trained(unseen, flags, tmp_path_factory):
     return train(

@@ -6,7 +6,7 @@ from relvit_keras.data import prepare_image
 from relvit_keras.data.images.queries import make_queries
 from relvit_keras.errors import InputError
 
-PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+PIXELS = np.linspace(0, 255, 192).astype(np.uint8).reshape(8, 8, 3)
 
 
 @pytest.mark.every_backend

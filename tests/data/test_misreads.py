@@ -71,7 +71,7 @@ def test_unseen_pairs_leave_valid_rows_too(tmp_path):
 def test_validation_rows_must_share_a_label_with_training(tmp_path):
     draw(tmp_path, *(f"train/{name}" for name in CLASSES), "val/images/0.png")
     with pytest.raises(rk.InputError, match="no 'val' row has one of the labels that training"):
-        require_trainable(load_table(tmp_path))
+        rk.train(tmp_path, tmp_path / ".run")
 
 
 def test_split_folders_are_not_classes(tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,6 +7,7 @@ from PIL import Image
 import relvit_keras as rk
 from relvit_keras.data import batches, load_table, prepare_image, store_features
 from relvit_keras.language import QuestionEncoder
+from relvit_keras.runs.rows import by_first_rules
 from relvit_keras.tasks.answer_scores import BlindGuesser, summarize_answers
 from relvit_keras.tasks.tables import table_warnings
 from tests.helpers import small_backbone, to_numpy
@@ -149,3 +152,12 @@ def test_scores_beside_what_ignoring_the_image_gets(tmp_path):
     assert [scores[key] for key in ("accuracy", "question_only", "most_frequent")] == [50, 75, 25]
     assert scores["per_type"]["check"]["question_only"] == 100
     assert scores["per_class"] == {"1": 100, "2": 100, "3": 0, "no": 0, "yes": 100}
+
+
+def test_a_run_that_counted_no_votes_resumes_without_them(tmp_path):
+    stored = {"image": "/a.png", "question": "Why?", "answer": ["a", "b"], "split": "train"}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(stored | {"sha256": "0"}))
+    (tmp_path / "t.csv").write_text("image,question,answer\n/a.png,Why?,b|b|a\n")
+    table = load_table(tmp_path / "t.csv", val_share=0)
+    assert table.records[0].credit == {"a": 0.5, "b": 1}
+    assert list(by_first_rules(path, table).records[0].credit.items()) == [("a", 1), ("b", 1)]

@@ -39,7 +39,7 @@ def test_labels_that_remain_keep_their_scores(relvit, scenes, untouched, tmp_pat
     output = relvit(*command, "--skip-bad-images")
     assert "The model knows 8 of the 12 labels" in output
     (reason,) = json.loads((tmp_path / "run/run.json").read_text())["left_out"]
-    assert "row 74" in reason and f"left out: {reason}" in output
+    assert "row 74" in reason and "left out 1 row (74): not an image" in output
 
     old, new = scores(source, image), scores(tmp_path / "run", image)
     kept = old.keys() & new.keys()

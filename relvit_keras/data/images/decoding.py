@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -79,6 +80,13 @@ def digests(images: Iterable[str]) -> dict[str, str]:
     with ThreadPoolExecutor() as pool:
         found = list(progress(pool.map(digest, paths), "Hashing images", len(paths)))
     return dict(zip(paths, found, strict=True))
+
+
+def is_deep_grey(path: str) -> bool:
+    """Whether it has 16 bits. Only the file's header is read."""
+    with suppress(Exception), open(path, "rb") as file, opened(file) as picture:
+        return picture.mode.startswith("I")
+    return False
 
 
 def open_image(image: ImageLike) -> Image.Image:

@@ -62,24 +62,21 @@ def _split_problems(table: Table) -> list[str]:
             f"out, give {terms(table).held_out_from} two or more training "
             "images that share no group"
         )
-    elif not table.made_val and not can_score_val(table):
-        train, val = (some_of(sorted(labels_in(table, s)), 3) for s in (TRAIN, table.val_split))
-        problem = (
-            f"no {table.val_split!r} row has one of the {terms(table).labels} that training has, "
-            f"so no checkpoint can be chosen. They have {val}, and training has {train}"
-        )
     else:
         return []
     return [f"{table.source}: {problem}"]
 
 
-def can_score_val(table: Table) -> bool:
-    """The factored head scores a new pair whose verb or object it has seen."""
-    train, val = (
-        {part for label in labels_in(table, split) for part in parts_of(label)}
-        for split in (TRAIN, table.val_split)
-    )
-    return not train.isdisjoint(val)
+def require_known_val_label(table: Table) -> None:
+    """For a model that can score only the labels, verbs and objects that it trains on."""
+    train, val = (sorted(labels_in(table, split)) for split in (TRAIN, table.val_split))
+    known = {part for label in train for part in parts_of(label)}
+    if train and val and not table.made_val and all(known.isdisjoint(parts_of(x)) for x in val):
+        raise InputError(
+            f"{table.source}: no {table.val_split!r} row has one of the {terms(table).labels} that "
+            f"training has, so no checkpoint can be chosen. They have {some_of(val, 3)}, and "
+            f"training has {some_of(train, 3)}"
+        )
 
 
 def labels_in(table: Table, split: str | None) -> set[str]:

@@ -13,7 +13,6 @@ from relvit_keras.data.tables.holdout import hold_out, require_share
 from relvit_keras.data.tables.label_files import read_label_file
 from relvit_keras.data.tables.records import TRAIN, Record, Table
 from relvit_keras.data.tables.sheets import JSON_SUFFIXES
-from relvit_keras.data.tables.sheets import read_text as read_text
 from relvit_keras.errors import InputError
 
 

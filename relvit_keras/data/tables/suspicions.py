@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from relvit_keras.data.tables.checks import can_score_val, labels_in
+from relvit_keras.data.tables.checks import labels_in
 from relvit_keras.data.tables.records import TRAIN, Record, Table, terms
 from relvit_keras.errors import counted, some_of
 
@@ -34,8 +34,7 @@ def row_warnings(table: Table) -> Iterator[str]:
         )
     yield from _straddling_groups(table)
     in_val = labels_in(table, table.val_split)
-    is_allowed = table.made_val or can_score_val(table)  # Otherwise training refuses it.
-    if in_val and is_allowed and in_val.isdisjoint(labels_in(table, TRAIN)):
+    if in_val and in_val.isdisjoint(labels_in(table, TRAIN)):
         yield f"the {table.val_split!r} rows have only {terms(table).labels} that training lacks"
 
 
