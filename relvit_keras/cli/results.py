@@ -29,7 +29,7 @@ def predict(arguments: Namespace) -> Outcome:
     if arguments.table and arguments.question is not None:
         raise InputError("with --table, the questions come from its 'question' column")
     if arguments.csv:
-        require_replaceable(arguments.csv)
+        require_replaceable(arguments.csv, arguments.table)
     contents, skips = contents_of(load_run(arguments.run)), arguments.skip_bad_images
     hints = Hints(**reading_options(arguments))
     if arguments.table:
@@ -74,5 +74,5 @@ def _require_found(contents: Contents, names: Sequence[str | int], skips: bool) 
     if contents.source.has_pixels and not skips:
         missing = [name for name in names if not os.path.exists(name)]
         if missing:
-            causes = (f"{name}: No such file or directory" for name in missing)
-            raise InputError(*causes, hint=_SKIP_HINT)
+            more = f" (likewise {counted(len(missing) - 1, 'more image')})" * (len(missing) > 1)
+            raise InputError(f"{missing[0]}: No such file or directory{more}", hint=_SKIP_HINT)

@@ -1,6 +1,7 @@
 """Predictions as a CSV file in which a spreadsheet leaves text as text."""
 
 import csv
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,7 +18,9 @@ _MONTHS = (
 )
 _FORMULA = re.compile(r"\s*[=+\-@'#\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 # Digits, with no more than a date, a time, a sum of money or an exponent has beside them.
-_VALUE = re.compile(rf"true|false|(?=\D*\d)(?:{_MONTHS}|[\W\d]|[etz]|[ap]m?)++", re.IGNORECASE)
+_VALUE = re.compile(
+    rf"true|false|(?=\D*\d)(?:{_MONTHS}|[\W\d]|(?<=\d)[etz]|(?<=[\d ])[ap]m?)++", re.IGNORECASE
+)
 _SHOWN_AS_TYPED = re.compile(r"0|[1-9][0-9]{0,10}")
 
 
@@ -31,8 +34,10 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if changes or _FORMULA.match(cell) else cell
 
 
-def require_replaceable(path: Path) -> None:
+def require_replaceable(path: Path, table: str | None) -> None:
     """A slip of the hand must not cost a table of labels."""
+    if table and path.exists() and os.path.exists(table) and path.samefile(table):
+        raise InputError(f"{path} is the table that is being read. Name another file")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file's name")
     if path.exists() and path.stat().st_size:

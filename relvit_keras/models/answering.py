@@ -15,6 +15,7 @@ from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.words import FIRST_WORD
 from relvit_keras.layers.reader import QuestionReader, word_mask
+from relvit_keras.layers.tokens import as_tokens, max_pool
 from relvit_keras.models.backbone import Backbone
 from relvit_keras.models.pooling import pooled, require_pooling
 from relvit_keras.models.text_encoder import TextEncoder
@@ -114,8 +115,8 @@ class QuestionModel(backend.Steps):
             features = inputs["features"]
         else:
             features = self._look(inputs["image"], training)
-        if self.pooling and len(features.shape) == 2:
-            features = features[:, None]
+        if self.pooling:
+            features = self._as_one_token(features)
         layout = inputs.get("layout")
         if self.encoder.num_layers:
             wanted = (self.encoder.num_layers, inputs["question"].shape[1])
@@ -123,6 +124,19 @@ class QuestionModel(backend.Steps):
                 raise InputError(f"each layout must be {wanted}; got {inputs['layout'].shape[1:]}")
         features = ops.cast(features, self.compute_dtype)
         return self._answer(features, self._read(inputs), layout, training)
+
+    def _as_one_token(self, features: Tensor) -> Tensor:
+        """A backbone's stored tokens are pooled here, as the tokens of an image would be."""
+        if len(features.shape) == 2:
+            return features[:, None]
+        if (tokens := as_tokens(features)).shape[1] == 1:
+            return tokens
+        if "class" in str(self.pooling):
+            raise InputError(
+                f"{self.pooling!r} pooling needs the class token, which stored patch tokens lack. "
+                "Take the batches from Experiment.batches, which stores the pooled features"
+            )
+        return (max_pool(tokens) if self.pooling == "max" else ops.mean(tokens, axis=1))[:, None]
 
     def _look(self, images: Tensor, training: bool | None) -> Tensor:
         assert self.backbone is not None

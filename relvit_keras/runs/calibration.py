@@ -1,5 +1,6 @@
 """Choosing a run's thresholds, and the bias of its unseen labels, on its validation rows."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
-from relvit_keras.errors import InputError
+from relvit_keras.errors import InputError, some_of
 from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
 from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.evaluation import require_same_task, with_own_splits
@@ -45,8 +46,15 @@ def _validation_rows(contents: Contents, table: Table | None) -> list[Record]:
     if not (placed := with_own_splits(contents, table, new_split="")).val_split:
         placed = with_own_splits(contents, table, new_split=VAL)
     rows = placed.rows(VAL)
-    if not {label for row in rows for label in row.labels}.intersection(contents.labels):
+    labels = {label for row in rows for label in row.labels}
+    if labels.isdisjoint(contents.labels):
         raise InputError(f"{table.source}: no validation row has a label that the run knows")
+    if unknown := sorted(labels.difference(contents.labels)):
+        warnings.warn(
+            f"{table.source}: the run has no label {some_of(unknown)}, so such rows count as "
+            "negatives. If training read this table with flags, repeat them",
+            stacklevel=4,
+        )
     return rows
 
 

@@ -37,6 +37,8 @@ class Contents:
         self.facts = self.manifest.model or ModelFacts(activation)
         self._custom_objects = custom_objects
         self._relabelled: dict[tuple[str, ...], Contents] = {}  # The last, which is slow to make.
+        if folder.history.exists() and not folder.model.exists():
+            raise InputError(f"{folder.model}: no such file, though the run has trained")
         if not folder.model.exists():
             raise InputError(f"{folder.path} has no model yet: its first epoch did not finish")
         self._require_outside(self.settings.parser)

@@ -28,7 +28,7 @@ from relvit_keras.runs.rows import (
     row_lines,
     stored_rows,
 )
-from relvit_keras.settings import FIELDS, Settings, is_given, names_with, with_defaults
+from relvit_keras.settings import DECLARED, FIELDS, Settings, is_given, names_with, with_defaults
 from relvit_keras.writing import PARTIAL, replacing, write_json
 
 _LOCK = ".lock"
@@ -124,8 +124,13 @@ class RunFolder:
         if not self.has_progress:
             return given
         self.read_manifest()  # It names any fault.
-        lacking = lacking_settings(self.manifest).items()
-        return replace(given, **{n: value for n, value in lacking if not is_given(given, n, table)})
+        earlier = {
+            name: value
+            for name, value in lacking_settings(self.manifest).items()
+            if not is_given(given, name, table)
+            and given.model in (None, *(DECLARED[name].models or [given.model]))
+        }
+        return replace(given, **earlier)
 
     def rows_as_begun(self, table: Table) -> Table:
         """`table`, as the release that began this run would have read it."""
@@ -146,7 +151,7 @@ class RunFolder:
         same_seed = manifest.settings.seed == settings.seed
         moved = same_seed and require_same_rows(self.rows, table, settings)
         open_ = [
-            *names_with(resume="if given"),
+            *(names_with(resume="if given") if settings.head else ()),  # A head settles them.
             *(manifest.model.decided if manifest.model else ()),
         ]
         ignored = [name for name in open_ if name in FIELDS and not is_given(given, name, table)]

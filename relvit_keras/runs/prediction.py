@@ -1,6 +1,7 @@
 """A run's best labels for images, its answers to questions, and its features."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.tables.records import Table
-from relvit_keras.errors import InputError, counted, require_positive
+from relvit_keras.errors import InputError, counted, require_positive, some_of
 from relvit_keras.progress import progress
 from relvit_keras.runs.contents import Contents
 from relvit_keras.tasks.predictor import Predictor, image_batches
@@ -114,9 +115,12 @@ def _each_part(
                 found = work(queries.take(good), inner_title)
             bar.update(len(queries.names))
             yield found
-    if faults:
-        listed = InputError(*faults.values())
-        warnings.warn(f"passed over {counted(len(faults), 'image')}:\n{listed}", stacklevel=3)
+    by_cause = defaultdict(list)
+    for name, fault in faults.items():
+        by_cause[fault.removeprefix(f"{name}: ")].append(str(name))
+    for cause, names in by_cause.items():
+        message = f"passed over {counted(len(names), 'image')} ({some_of(names, 20)}): {cause}"
+        warnings.warn(message, stacklevel=3)
 
 
 def _faults(contents: Contents, queries: Queries) -> dict[str | int, str]:
@@ -125,5 +129,5 @@ def _faults(contents: Contents, queries: Queries) -> dict[str | int, str]:
         try:
             contents.source.require_readable(contents.model, image)
         except InputError as error:
-            faults[name] = str(error) if isinstance(name, str) else f"image {name}: {error}"
+            faults[name] = str(error)
     return faults

@@ -79,8 +79,11 @@ def require_same_rows(path: Path, table: Table, settings: Settings) -> bool:
 def by_first_rules(path: Path, table: Table) -> Table:
     """The first release held out `val` rows beside `valid` ones, and counted no votes."""
     stored, records = list(stored_rows(path)), table.records
-    if not any(isinstance(row.get("answer"), dict) for row in stored):
-        records = tuple(replace(row, scores=None) if row.scores else row for row in records)
+    scored = {row["question"] for row in stored if isinstance(row.get("answer"), dict)}
+    records = tuple(
+        replace(row, scores=None) if row.scores and row.question not in scored else row
+        for row in records
+    )
     held_out = {
         (os.path.basename(row["image"]), row["sha256"]) for row in stored if row["split"] == VAL
     }

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
@@ -57,10 +57,8 @@ def compare(
     # A comparison that an earlier release began goes on as it began, but for what it could not run.
     first = RunFolder(Path(out, next(iter(variants)), f"seed-{numbers[0]}"))
     table = first.rows_as_begun(table)
-    variants = {
-        name: settings if has_text_tower(settings.backbone) else first.as_begun(settings, table)
-        for name, settings in variants.items()
-    }
+    begun = [RunFolder(Path(out, name, first.path.name)) for name in variants]
+    variants = {name: _as_begun(settings, begun, table) for name, settings in variants.items()}
     # The first is checked as it starts, which is before any other trains.
     for name, settings in list(variants.items())[1:]:
         _log.info(f"Checking {name}")
@@ -95,6 +93,18 @@ def compare(
     }
     write_json(Path(out, "comparison.json"), result)
     return result
+
+
+def _as_begun(settings: Settings, runs: Sequence[RunFolder], table: Table) -> Settings:
+    """With the earlier behaviour of the first run that has the same model, or else of any."""
+    runs = [run for run in runs if run.has_progress]
+    if not runs or has_text_tower(settings.backbone):
+        return settings
+    model = with_defaults(settings, table).model
+    alike = [run for run in runs if run.read_manifest().settings.model == model]
+    return replace(
+        (alike or runs)[0].as_begun(replace(settings, model=model), table), model=settings.model
+    )
 
 
 def _require_comparable(table: Table, variants: Mapping[str, Settings], seeds: int) -> None:

@@ -130,11 +130,15 @@ def test_pooled_features_are_stored_for_every_split_and_equal_the_images_own(
     assert np.load(store).shape[:-1] == (26,)
     assert relvit("evaluate", tmp_path / "run", question_scenes, "--json") == scores
 
+    unpooled = *QUESTION_FLAGS, "--trainable-blocks", 0, "--epochs", 1, "--resume"
+    refusal = relvit("train", question_scenes, "--out", tmp_path / "run", *unpooled, status=1)
+    assert "began with pooling 'mean', not None" in refusal
+
     run, image = rk.load_run(tmp_path / "run"), question_scenes.parent / "images/test_00000.png"
     pixels = rk.data.prepare_image(image, 16, "squash")[None]
     text = run.model.encoder.encode(["Is it red?"])
     by_hand = {"features": np.mean(run.model.backbone(pixels), axis=1, keepdims=True)}
     (result,) = run.predict(image, "Is it red?", top=1)
-    for visual in (by_hand, {"image": pixels}):
+    for visual in (by_hand, {"features": run.model.backbone(pixels)}, {"image": pixels}):
         best = softmax(run.model(visual | text)).max()
         assert result["predictions"][0]["score"] == pytest.approx(best, abs=1e-5)

@@ -64,6 +64,8 @@ def test_no_other_file_is_written_over(relvit, photo_run, photos, tmp_path):
     (labels := tmp_path / "labels.csv").write_text("image,label\na.png,cat\n")
     printed = relvit("predict", photo_run, photos[0], "--csv", labels, status=1)
     assert "holds no earlier predictions" in printed and "cat" in labels.read_text()
+    relvit("predict", photo_run, photos[0], "--csv", own := tmp_path / "own.csv")
+    assert "being read" in relvit("predict", photo_run, "--table", own, "--csv", own, status=1)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_text_that_a_spreadsheet_would_change_is_marked(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["cat", "ride:horse", "may", "12", "0", "4x4", "1.jpg", "café", ""]
+    "text", ["cat", "ride:horse", "may", "12", "0", "4x4", "T1", "A320", "1.jpg", "café", ""]
 )
 def test_other_text_is_left_as_it_is(text):
     assert as_text(text) == text
@@ -96,7 +98,7 @@ def test_bad_images_are_passed_over_on_request(relvit, photo_run, photos, small_
     command = "predict", photo_run, folder, tmp_path / "gone.png"
     assert "--skip-bad-images" in relvit(*command, status=1)
     printed = relvit(*command, "--skip-bad-images", "--csv", tmp_path / "out.csv")
-    assert "passed over 4 images" in printed and "gone.png: No such file" in printed
+    assert "passed over 3 images" in printed and "gone.png'): No such file" in printed
     assert [row["image"] for row in read_csv(tmp_path / "out.csv")] == paths[2:4]
 
 
@@ -110,7 +112,7 @@ def test_a_generator_is_not_read_ahead(photo_run, small_parts):
     with pytest.raises(rk.InputError, match="NaN"):
         run.predict(frames())
     assert len(taken) == 4
-    with pytest.warns(UserWarning, match="image 2: .*NaN"):
+    with pytest.warns(UserWarning, match=r"\('2'\): .*NaN"):
         results = run.predict(frames(), skip_bad_images=True)
     assert [result["image"] for result in results] == [0, 1, *range(3, 100)]
 

@@ -33,6 +33,7 @@ def test_other_types_that_run_to_255_are_taken(pixels):
         (PIXELS / 255, "from 0 to 1"),
         (PIXELS / 127.5 - 1, "normalises them itself"),
         ((PIXELS / 255 - 0.45) / 0.22, "normalises them itself"),
+        ((PIXELS.clip(140) / 255 - 0.45) / 0.22, "normalises them itself"),
         (PIXELS - 120.0, "normalises them itself"),
         (np.where(PIXELS > 250, np.nan, PIXELS), "NaN"),
         (np.where(PIXELS > 250, np.inf, PIXELS), "infinity"),

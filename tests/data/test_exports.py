@@ -28,20 +28,13 @@ def test_hugging_face_metadata_at_the_root_takes_splits_from_folders(tmp_path):
         assert rows(read(given), tmp_path) == ["train/0.png mug train", "test/0.png pen test"]
 
 
-@pytest.mark.parametrize(
-    ("column", "cells", "labels"),
-    [
-        ("text", ("A mug", "A pen"), ["mug", "pen"]),
-        ("label", ("0", "1"), ["mug", "pen"]),
-        ("label", ("red", "blue"), ["blue", "red"]),
-    ],
-)
-def test_metadata_beside_class_folders(column, cells, labels, tmp_path):
+@pytest.mark.parametrize(("column", "cells"), [("text", ("A mug", "A pen")), ("label", ("0", "1"))])
+def test_metadata_beside_class_folders(column, cells, tmp_path):
     draw(tmp_path, "mug/0.png", "pen/0.png")
     write(
         tmp_path, "metadata.csv", "file_name,{}\nmug/0.png,{}\npen/0.png,{}".format(column, *cells)
     )
-    assert read(tmp_path).labels == labels
+    assert read(tmp_path).labels == ["mug", "pen"]
 
 
 def test_roboflow_classes_may_have_any_name(tmp_path):

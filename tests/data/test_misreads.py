@@ -124,14 +124,14 @@ def test_missing_images_are_said_once(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12])
-def test_16_bit_images_that_use_their_low_bits_are_scaled_and_named(bits, tmp_path):
+def test_16_bit_images_that_use_their_low_bits_are_named(bits, tmp_path):
     draw(tmp_path, *CLASSES)
-    levels = np.uint16([[0, 100], [200, 255]])
-    Image.fromarray(levels << (bits - 8)).save(path := tmp_path / "mug/deep.tif")
-    np.testing.assert_array_equal(prepare_image(path, 2)[..., 0], levels)
-    assert "deep.tif'): 16-bit pixels that use only" in warned(
-        require_trainable(load_table(tmp_path))
-    )
+    levels = np.uint16([[0, 100], [200, 255]]) << (bits - 8)
+    Image.fromarray(levels).save(path := tmp_path / "mug/deep.tif")
+    table = require_trainable(load_table(tmp_path))
+    assert "deep.tif'): 16-bit pixels that use only" in warned(table)
+    with pytest.warns(UserWarning, match="come out dark"):
+        np.testing.assert_array_equal(rk.data.prepare_image(path, 2)[..., 0], levels >> 8)
 
 
 def test_dark_16_bit_colour_is_warned_of(tmp_path):
@@ -142,7 +142,7 @@ def test_dark_16_bit_colour_is_warned_of(tmp_path):
     pixel = b"IDAT" + zlib.compress(struct.pack(">BHHH", 0, 1000, 200, 30))
     content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixel, b"IEND")))
     (tmp_path / "deep.png").write_bytes(content)
-    with pytest.warns(UserWarning, match="16-bit colour .* comes out black"):
+    with pytest.warns(UserWarning, match="16-bit pixels .* come out dark"):
         prepare_image(tmp_path / "deep.png", 1)
 
 
@@ -154,3 +154,70 @@ def test_heic_is_read_with_its_extra_and_named_without(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_load_heic_plugin", decoding._load_heic_plugin.__wrapped__)
     with pytest.raises(rk.InputError, match=r"a\.heic: a HEIC image.* pip install pillow-heif"):
         prepare_image(tmp_path / "a.heic", 1)
+
+
+def test_splits_are_known_by_their_siblings(tmp_path):
+    draw(tmp_path / "flat", "cars_train/0.png", "cars_test/0.png")
+    with pytest.raises(rk.InputError, match="look like splits"):
+        read(tmp_path / "flat")
+    draw(tmp_path / "deep", "seg_train/mug/0.png", "seg_test/mug/0.png")
+    assert read(tmp_path / "deep").splits == ["train", "test"]
+    draw(tmp_path, *(names := ("a/train/0.png", "a/test/0.png", "a/0.png")))
+    table = write(tmp_path, "t.csv", "image,labels\n" + "".join(f"{n},x\n" for n in names))
+    assert "no row has a split" in warned(read(table))
+
+
+def test_class_folders_keep_their_labels_beside_other_metadata(tmp_path):
+    draw(tmp_path, "cat/0.png", "dog/0.png")
+    write(tmp_path, "metadata.csv", "file_name,category\ncat/0.png,indoor\ndog/0.png,outdoor")
+    assert read(tmp_path).labels == ["cat", "dog"] and "says otherwise" in warned(read(tmp_path))
+    assert read(tmp_path, label_column="category").labels == ["indoor", "outdoor"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "warning"),
+    [
+        ("tear,fold,stain", ["1,0,0", "0,1,1"], "'fold' holds 0 and 1"),
+        ("portrait,group,view", ["1,0,0", "0,1,1"], "'group' holds 0 and 1"),
+        ("label,train", ["a,1", "b,0"], "--split-column 'train'"),
+        ("label,is_training_img", ["1,1", "0,0"], "--split-column 'is_training_img'"),
+        ("labels", ["NA", "a"], "'NA' is read as a class"),
+        ("labels", ["scab", "scab frog_eye"], "seems to be made of others"),
+        ("labels", ['"[0,10]"', '"[10,20]"'], "are read as lists"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_warned_of(header, cells, warning, tmp_path):
+    lines = [f"image,{header}", *(f"{n}.png,{cell}" for n, cell in enumerate(cells))]
+    assert warning in warned(read(write(tmp_path, "t.csv", "\n".join(lines))))
+
+
+def test_flags_settle_those(tmp_path):
+    table = write(tmp_path, "t.csv", 'image,labels,train\n0.png,"[0,10]",1\n1.png,"[10,20]",0')
+    assert read(table).labels == ["0", "10", "20"]
+    found = read(table, label_separator="|", split_column="train")
+    assert (found.labels, found.splits) == (["[0,10]", "[10,20]"], ["train", "test"])
+    table = write(tmp_path, "t.csv", "image,bottle,label,cap\n0.png,1,0,1\n1.png,0,1,0")
+    with pytest.raises(rk.InputError, match="--label-column"):
+        read(table)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Which?", "answers": ["a"], "meta": {"choices": ["a", "b"]}},
+        {"label": "a", "pred": {"labels": ["x"]}},
+        {"labels": ["a"], "annotation_id": 1, "boxes": [{"labels": ["x"]}]},
+    ],
+)
+def test_a_plain_table_is_not_taken_for_label_studios(row, tmp_path):
+    assert read(write(tmp_path, "t.json", [{"image": "0.png"} | row])).labels == ["a"]
+
+
+def test_taxonomy_paths_that_end_alike_stay_apart_and_no_majority_is_no_negative(tmp_path):
+    def task(*paths):
+        results = [[{"value": {"taxonomy": [path]}}] for path in paths]
+        return {"data": {"image": "0.png"}, "annotations": [{"result": x} for x in results]}
+
+    paths = ["Pet", "Other"], ["Car", "Other"], ["Pet", "Cat"]
+    table = read(write(tmp_path, "t.json", [*map(task, paths), task(*paths)]))
+    assert [row.labels for row in table.records] == [("Pet > Other",), ("Car > Other",), ("Cat",)]

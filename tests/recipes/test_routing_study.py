@@ -53,8 +53,9 @@ def fits(monkeypatch):
     return calls
 
 
-def test_only_the_routing_and_the_trees_differ(study, fits, capsys):
-    study("--seeds", 1)
+def test_only_the_routing_the_trees_and_the_tuned_rate_differ(study, fits, capsys):
+    rates = study("--seeds", 1).CHOSEN_RATES
+    assert [run.rate for run in fits] == list(rates.values())
     assert [run.routing for run in fits] == ["none", "unary", "parser", "parser"]
     none, _, parser, scrambled = fits
     assert np.array_equal(parser.layout, none.layout)

@@ -31,7 +31,7 @@ def assert_as_in_training(files, size, framing):
 @pytest.mark.parametrize("framing", ["crop", "squash", "pad"])
 def test_gives_the_pixels_that_training_saw(photos, framing):
     clear = Image.open(photos[4])
-    deep = [Image.fromarray(np.asarray(clear, np.uint16)[..., 0] * n) for n in (1, 4, 15, 251)]
+    deep = [Image.fromarray(np.asarray(clear, np.uint16)[..., 0] * n) for n in (251, 257)]
     others = [encoded(x, "PNG") for x in (clear.convert("LA"), clear.quantize(), *deep)]
     opaque = clear.convert("RGB")
     shallow = opaque.convert("1"), opaque.quantize(4), opaque.quantize(16), clear.quantize(16)

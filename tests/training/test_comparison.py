@@ -6,6 +6,8 @@ from PIL import Image
 
 import relvit_keras as rk
 from relvit_keras.metrics.paired import paired_difference
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.training.comparison import _as_begun
 
 FLAGS = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1, "--aux", "none", "--seeds", 2
 
@@ -90,3 +92,18 @@ def test_every_variant_is_checked_before_one_trains(flags, cause, relvit, scenes
     variants = "--variant", "good", "--variant", "also_good", "--variant", f"bad={flags}"
     assert cause in relvit("compare", scenes, "--out", tmp_path, *FLAGS, *variants, status=1)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("order", [("lr-mcan", "mcan"), ("mcan", "lr-mcan")])
+def test_each_variant_of_an_earlier_comparison_goes_on_as_it_began(order, question_run, tmp_path):
+    runs = [RunFolder(tmp_path / model) for model in order]
+    for run, model in zip(runs, order, strict=True):
+        manifest = json.loads((question_run / "run.json").read_text())
+        del manifest["settings"]["num_capsules"]
+        manifest["settings"]["model"] = model
+        run.path.mkdir()
+        run.manifest.write_text(json.dumps(manifest))
+        run.model.touch()
+    table = rk.data.load_table(question_run / "rows.jsonl")
+    found = {m: _as_begun(rk.training.Settings(model=m), runs, table).num_capsules for m in order}
+    assert found == {"lr-mcan": 8, "mcan": rk.training.Settings.num_capsules}

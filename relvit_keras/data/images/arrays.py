@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from relvit_keras.errors import InputError
 
 _OVERSHOOT = 64  # Resizing in floats passes 0 and 255 at sharp edges.
-_MOST_NORMALISED = 16  # No mean and deviation in common use take a pixel this far.
+_MOST_NORMALISED = 6  # No mean and deviation in common use take a pixel this far.
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
@@ -43,8 +43,9 @@ def as_bytes(image: Any) -> NDArray[np.uint8]:
     low, high, slack = values.min(), values.max(), 0 if is_whole else _OVERSHOOT
     if not is_whole and low >= 0 and 0 < high <= 1.5:
         raise InputError("pixels must run from 0 to 255; these seem to run from 0 to 1")
-    if low < -slack or high > 255 + slack or (low < 0 and high < _MOST_NORMALISED):
-        remedy = "Each model normalises them itself" if low < 0 else "Scale them, as by x / 257"
+    is_normalised = high < _MOST_NORMALISED and (low < 0 or (values % 1).any())
+    if low < -slack or high > 255 + slack or is_normalised:
+        remedy = "Each model normalises them itself" if high <= 255 else "Scale them, as by x / 257"
         raise InputError(
             f"pixels must run from 0 to 255; these run from {low:.4g} to {high:.5g}. {remedy}"
         )

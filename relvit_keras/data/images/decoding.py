@@ -6,7 +6,6 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -24,13 +23,10 @@ from relvit_keras.progress import progress
 
 ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any]
 
+_DARK_LEVEL = 64  # What 14 bits reach, of 256.
 _HEIC_STARTS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis")
-_SCALED = (
-    "16-bit pixels that use only their low bits. Each such image is scaled as if it had 8, 10 or "
-    "12 bits, whichever is the fewest that fit; to keep one scale for all, save them with 8 bits"
-)
-_DIM = "16-bit pixels that use only 13 or 14 bits, and come out dark; scale them to 8 bits"
-_DARK_COLOUR = "16-bit colour that uses only its low bits, and comes out black; scale it to 8 bits"
+# No image is brightened by itself: its brightness beside the others' may be what tells its class.
+_DARK = "16-bit pixels that use only their low bits, and come out dark; scale them all to 8 bits"
 
 
 def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray[np.float32]:
@@ -82,21 +78,14 @@ def digests(images: Iterable[str]) -> dict[str, str]:
     return dict(zip(paths, found, strict=True))
 
 
-def is_deep_grey(path: str) -> bool:
-    """Whether it has 16 bits. Only the file's header is read."""
-    with suppress(Exception), open(path, "rb") as file, opened(file) as picture:
-        return picture.mode.startswith("I")
-    return False
-
-
 def open_image(image: ImageLike) -> Image.Image:
     """Decode `image` whole, as upright 8-bit RGB."""
-    if isinstance(image, Image.Image):
-        return _upright_rgb(image)[0]
-    if not isinstance(image, str | os.PathLike):
-        return _upright_rgb(Image.fromarray(as_bytes(image)))[0]
-    picture, remark = decode_file(image)
-    if remark == _DARK_COLOUR:
+    if isinstance(image, str | os.PathLike):
+        picture, remark = decode_file(image)
+    else:
+        given = image if isinstance(image, Image.Image) else Image.fromarray(as_bytes(image))
+        picture, remark = _upright_rgb(given)
+    if remark:
         warnings.warn(f"an image has {remark}", stacklevel=2)  # With no name, to be said once.
     return picture
 
@@ -139,8 +128,8 @@ def _decoded(picture: Image.Image) -> tuple[Image.Image, str]:
     for tag in set(exif) - {ExifTags.Base.Orientation}:
         del exif[tag]  # Turning writes them all anew, and fails on one of the wrong type.
     ImageOps.exif_transpose(picture, in_place=True)
-    if is_deep_colour and np.asarray(picture)[..., :3].max() < 16:
-        return _upright_rgb(picture)[0], _DARK_COLOUR
+    if is_deep_colour and np.asarray(picture)[..., :3].max() < _DARK_LEVEL:
+        return _upright_rgb(picture)[0], _DARK
     return _upright_rgb(picture)
 
 
@@ -151,17 +140,10 @@ def _upright_rgb(picture: Image.Image) -> tuple[Image.Image, str]:
         raise InputError("its 32-bit pixels have no set range; save it with 8 or 16 bits")
     picture, remark = ImageOps.exif_transpose(picture), ""
     if has_16_bits:  # `convert` would clip these, not scale them.
-        pixels, remark = _to_8_bits(np.asarray(picture))
-        picture = Image.fromarray(pixels)
+        levels = np.asarray(picture)
+        remark = _DARK * bool(0 < levels.max() < _DARK_LEVEL << 8)
+        picture = Image.fromarray((levels >> 8).astype(np.uint8))
     if picture.has_transparency_data:  # What lies under a clear pixel is often black, like the ink.
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB"), remark
-
-
-def _to_8_bits(pixels: NDArray[Any]) -> tuple[NDArray[np.uint8], str]:
-    """Sensors of 8, 10 or 12 bits are often saved in 16, whose high byte is then all but black."""
-    used = int(pixels.max()).bit_length()
-    depth = next(bits for bits in (8, 10, 12, 16) if used <= bits)
-    remark = _SCALED if 0 < used <= 12 else _DIM if used in (13, 14) else ""
-    return (pixels >> (depth - 8)).astype(np.uint8), remark

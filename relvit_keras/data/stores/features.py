@@ -12,7 +12,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from relvit_keras.cache import cache_folder
-from relvit_keras.data.images.decoding import digests, is_deep_grey, prepare_images
+from relvit_keras.data.images.decoding import digests, prepare_images
 from relvit_keras.data.stores.checked import FEATURES, CheckedRows
 from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import InputError, some_of
@@ -97,9 +97,7 @@ def _locate(
     """The store's folder, the image for each of its rows, and each image's row."""
     contents = digests(row.image for split in splits for row in table.rows(split))
     distinct = dict(sorted((content, path) for path, content in contents.items()))
-    # The first release stored the features of some 16-bit images as if they were black.
-    names = [content + " scaled" * is_deep_grey(path) for content, path in distinct.items()]
-    folder = cache_folder(f"features/{_key(backbone, image_size, framing, names)}")
+    folder = cache_folder(f"features/{_key(backbone, image_size, framing, list(distinct))}")
     rows = {content: row for row, content in enumerate(distinct)}
     return folder, list(distinct.values()), {path: rows[contents[path]] for path in contents}
 

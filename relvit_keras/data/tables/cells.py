@@ -58,6 +58,8 @@ def printed_list(text: str) -> list[Any] | None:
     """The items of a list that a program printed into a cell, where it can be nothing else."""
     if not text.startswith(("[", "(", "{")):
         return None
+    if text.startswith("(") and "," not in text:  # Python prints a tuple of one with a comma.
+        return None
     text = _NUMPY_SCALAR.sub(r"\1", text)
     # The errors are those that `literal_eval` documents. It warns of an unknown escape.
     with (

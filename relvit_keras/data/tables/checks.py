@@ -8,6 +8,7 @@ from relvit_keras.choices import parts_of
 from relvit_keras.data.tables.faults import by_cause, places, said_once
 from relvit_keras.data.tables.records import TRAIN, Table, terms
 from relvit_keras.data.tables.screening import screen
+from relvit_keras.data.tables.split_names import split_kind
 from relvit_keras.errors import InputError, counted, some_of
 
 
@@ -54,6 +55,8 @@ def count_labels(table: Table) -> dict[str, dict[str, int]]:
 def _split_problems(table: Table) -> list[str]:
     if TRAIN not in table.splits:
         problem = f"no 'train' rows; its splits are {', '.join(table.splits)}"
+        if TRAIN in map(split_kind, table.splits):
+            problem += ". With --split-column split, a name such as 'training' means 'train'"
     elif not any(row.labels for row in table.rows(TRAIN)):
         problem = "no training row has a label"
     elif not any(row.labels for row in table.records if row.split == table.val_split):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from relvit_keras.data.tables.cells import (
 )
 from relvit_keras.data.tables.header import Columns
 from relvit_keras.data.tables.hints import Hints
-from relvit_keras.data.tables.one_hot import from_vectors, ticked_labels
+from relvit_keras.data.tables.one_hot import KEEP_WHOLE, from_vectors, ticked_labels
 from relvit_keras.data.tables.records import TEST, TRAIN, Record, split_name
 from relvit_keras.data.tables.sheets import Sheet
 from relvit_keras.data.tables.split_names import flag_kind, usual_name
@@ -40,7 +40,7 @@ def to_records(
     Where `is_exact`, a list is no vector and holds no votes.
     """
     rows = _named_rows(sheet, columns, hints)
-    if not (is_exact or columns.question or columns.classes):
+    if not (is_exact or columns.question or columns.classes or hints.label_separator == "|"):
         vectors = from_vectors([names for _, _, names in rows], sheet)
         rows = [(line, cells, names) for (line, cells, _), names in zip(rows, vectors, strict=True)]
     polls: set[int] = set()
@@ -78,7 +78,14 @@ def _named_rows(
     column, separator = columns.labels, hints.label_separator or "|"
     ticked = iter(ticked_labels(sheet, columns.classes) if columns.classes else ())
     # An answer such as "[0, 1]" may well be text.
-    are_lists = column is not None and column != "answer" and all_in_brackets(sheet.column(column))
+    is_plain = hints.label_separator == "|"
+    are_lists = (
+        not is_plain
+        and column not in (None, "answer")
+        and all_in_brackets(sheet.column(column or ""))
+    )
+    if are_lists and (example := _first_bare_list(sheet.column(column or ""))):
+        sheet.notes.append(f"cells such as {example!r} are read as lists. {KEEP_WHOLE}")
     rows = []
     for line, cells in sheet.rows:
         try:
@@ -87,17 +94,29 @@ def _named_rows(
                 raise cell
             if columns.question and isinstance(cell, dict):
                 cell = list(cell)
-            rows.append((line, cells, _names(cell, column or "labels", separator, are_lists)))
+            rows.append(
+                (line, cells, _names(cell, column or "labels", separator, are_lists, is_plain))
+            )
         except InputError as error:
             sheet.add_fault(line, str(error))
     return rows
 
 
-def _names(cell: object, column: str, separator: str = "|", is_list: bool = False) -> list[str]:
+def _first_bare_list(cells: Iterable[Any]) -> str | None:
+    """`[0,10]` may be two labels, or the name of a range."""
+    texts = (cell.strip() for cell in cells if isinstance(cell, str))
+    return next((t for t in texts if len(bare_list(t)) > 1 and not printed_list(t)), None)
+
+
+def _names(
+    cell: object, column: str, separator: str = "|", is_list: bool = False, is_plain: bool = False
+) -> list[str]:
     parts: Any = _inner(cell)
     if not isinstance(parts, list):
         text = text_of(parts, column)
-        if text in EMPTY_LISTS and column != "answer":
+        if is_plain:
+            parts = text.split(separator)
+        elif text in EMPTY_LISTS and column != "answer":
             parts = []
         elif (parts := printed_list(text)) is None:
             parts = bare_list(text) if is_list else text.split(separator)
@@ -128,7 +147,7 @@ def _split(cells: Mapping[str, Any], column: str, is_given: bool) -> str:
     text = text_of(cells.get(column), column)
     if not is_given:
         return split_name(text)
-    if (kind := flag_kind(column)) and (tick := tick_of(text)) is not None:
+    if (kind := flag_kind(column, bare=True)) and (tick := tick_of(text)) is not None:
         return kind if tick else TEST if kind == TRAIN else TRAIN
     return usual_name(text)
 

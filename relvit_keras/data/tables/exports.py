@@ -11,7 +11,13 @@ from relvit_keras.data.tables.header import ROBOFLOW_CLASSES
 from relvit_keras.data.tables.hints import NO_HINTS, Hints
 from relvit_keras.data.tables.label_files import read_label_file
 from relvit_keras.data.tables.records import Record, Table
-from relvit_keras.data.tables.split_names import split_folder, usual_name
+from relvit_keras.data.tables.split_names import (
+    split_folder,
+    split_kind,
+    split_kinds,
+    splits_of,
+    usual_name,
+)
 from relvit_keras.errors import InputError, counted, some_of
 
 _NAMES = (
@@ -33,18 +39,24 @@ def read_folder(root: Path, hints: Hints, default_split: str, need_labels: bool)
             )
         return read_class_folders(root, default_split)
     by_folders = None
-    if hints == NO_HINTS:
+    if hints == NO_HINTS and files[0].stem == "metadata":
         with suppress(InputError):
             by_folders = read_class_folders(root, default_split)
+    if by_folders is None or not _could_be_classes(by_folders.labels):
+        return _joined(root, files, hints, default_split, need_labels)
+    # Hugging Face's file often holds captions or remarks, beside folders that name the classes.
     try:
-        table = _joined(root, files, hints, default_split, need_labels)
+        if _says_no_more(_joined(root, files, hints, default_split, need_labels), by_folders):
+            return by_folders
+        cause = "says otherwise. To take them from there, name its column with --label-column"
     except InputError as error:
-        # Hugging Face's file often holds only captions, beside folders that name the classes.
-        if not by_folders or len(by_folders.labels) < 2 or files[0].stem != "metadata":
-            raise
-        note = f"the folders give the labels, since this was not read: {error.problems[0]}"
-        return replace(by_folders, notes=(*by_folders.notes, note))
-    return by_folders if by_folders and _says_no_more(table, by_folders) else table
+        cause = f"was not read: {error.problems[0]}"
+    note = f"the folders give the labels, and {files[0].name} {cause}"
+    return replace(by_folders, notes=(*by_folders.notes, note))
+
+
+def _could_be_classes(names: Sequence[str]) -> bool:
+    return len(names) > 1 and not any(split_kinds(names))
 
 
 def _label_files(root: Path) -> list[Path]:
@@ -54,13 +66,12 @@ def _label_files(root: Path) -> list[Path]:
     files = []
     for folder in (root, *top, *inner):
         found = [folder / name for name in _NAMES if (folder / name).is_file()]
-        if len(found) > 1:
-            raise InputError(f"{folder}: it has {some_of([f.name for f in found])}; keep one")
         if found and folder == root:
             return found
         files += found
     if not files and root / "annotations" in top:
-        return [path for path in visible(root / "annotations") if path.match("instances_*.json")]
+        found = [path for path in visible(root / "annotations") if path.suffix == ".json"]
+        return [path for path in found if path.match("instances_*") or split_kind(path.stem)]
     return files
 
 
@@ -70,8 +81,13 @@ def _joined(
     records: list[Record] = []
     notes: list[str] = []
     problems: list[str] = []
+    for folder in {file.parent for file in files}:
+        if len(found := [f.name for f in files if f.parent == folder and f.name in _NAMES]) > 1:
+            raise InputError(f"{folder}: it has {some_of(found)}; keep one, or give that file")
+    by_siblings = splits_of([file.parent.name for file in files])
     for file in files:
         name = split_folder([*file.parent.relative_to(root).parts, file.stem])
+        name = name or by_siblings.get(file.parent.name)
         split = usual_name(name.removeprefix("instances_")) if name else default_split
         try:
             table = read_label_file(file, hints, split, need_labels)
@@ -81,9 +97,7 @@ def _joined(
         records += table.records
         notes += [f"{file.relative_to(root)}: {note}" for note in table.notes]
         if not name and len(files) > 1:
-            notes.append(
-                f"{file.relative_to(root)}: its folder's name is not a split's, so is ignored"
-            )
+            notes.append(f"{file.relative_to(root)}: neither it nor its folder names a split")
     if problems:
         raise InputError(*problems)
     images, passed_over = image_files(root)

@@ -6,7 +6,13 @@ from unicodedata import normalize
 from relvit_keras.data.tables.files import image_files, subfolders, visible
 from relvit_keras.data.tables.records import TRAIN, Record, Table, split_name
 from relvit_keras.data.tables.sheets import JSON_SUFFIXES
-from relvit_keras.data.tables.split_names import split_folder, split_kind, usual_name
+from relvit_keras.data.tables.split_names import (
+    split_folder,
+    split_kind,
+    split_kinds,
+    splits_of,
+    usual_name,
+)
 from relvit_keras.errors import InputError, counted, some_of
 
 
@@ -38,8 +44,9 @@ def read_class_folders(root: Path, default_split: str) -> Table:
             "folders are the classes? Give their parent, or name the training folder 'train'"
         )
     table = Table(root, tuple(records))
-    like_splits = list(filter(split_kind, table.labels))
-    if len(set(map(split_kind, like_splits))) > 1:
+    kinds = split_kinds(table.labels)
+    like_splits = [label for label, kind in zip(table.labels, kinds, strict=True) if kind]
+    if len(set(filter(None, kinds))) > 1:
         cause = f"the folders {some_of(like_splits)} look like splits"
         if like_splits == table.labels:
             problems.append(
@@ -66,7 +73,13 @@ def _split_folders(root: Path) -> dict[str, str]:
         return {folder: split_name(name) for folder, name in names.items()}
     if training and all(map(split_kind, names)):
         return {folder: usual_name(name) for folder, name in names.items()}
-    return {}
+    splits = splits_of(names)
+    holds_classes = all(subfolders(f) for f in top if splits.get(f.name) == TRAIN)
+    return (
+        splits
+        if splits.keys() == names.keys() and TRAIN in splits.values() and holds_classes
+        else {}
+    )
 
 
 def _tables_in(root: Path) -> list[str]:

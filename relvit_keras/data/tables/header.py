@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from relvit_keras.data.tables.cells import tick_of
 from relvit_keras.data.tables.files import has_image_suffix
 from relvit_keras.data.tables.hints import Hints
 from relvit_keras.data.tables.one_hot import tick_columns
@@ -90,9 +91,10 @@ def _other_columns(sheet: Sheet, hints: Hints, image: str, need_labels: bool) ->
         labels = labels or _first(names, "answer" if question else "labels")
     elif question:
         labels = labels or _answer_column(sheet)
-    elif not (labels := labels or _first(names, "labels", "label")):
+    elif not (labels := labels or _first(names, "labels")):
         free = [name for name in names if name not in (image, split, *optional)]
-        labels, listed = _label_columns(sheet, free)
+        is_plain = "label" in free and not tick_columns(sheet, ["label"])
+        labels, listed = ("label", ()) if is_plain else _label_columns(sheet, free)
     return Columns(image, labels, listed, question, split, optional)
 
 
@@ -131,11 +133,12 @@ def _image_column(sheet: Sheet, folder: Path) -> str:
     suffixed = [name for name in names if any(map(has_image_suffix, samples[name]))]
     files = [name for name in names if _FILES.fullmatch(_plain(name))]
     ids = [name for name in names if _IDS.fullmatch(_plain(name))]
+    ids_are_files = any(_has_file(folder, cell) for name in ids for cell in samples[name][:1])
     choices = (
         [name for name in files if name in suffixed]
         or [name for name in ids if name in suffixed]
         or files
-        or [name for name in suffixed if not (ids and "://" in samples[name][0])]
+        or [name for name in suffixed if not (ids and ("://" in samples[name][0] or ids_are_files))]
         or [name for name in ids if name != "id"]
         or ids
     )
@@ -162,6 +165,10 @@ def _image_column(sheet: Sheet, folder: Path) -> str:
     return best
 
 
+def _has_file(folder: Path, stem: str) -> bool:
+    return any(os.path.isfile(folder / f"{stem}{suffix}") for suffix in (".jpg", ".jpeg", ".png"))
+
+
 def _answer_column(sheet: Sheet) -> str:
     if "labels" in sheet.names:
         raise sheet.refusal(
@@ -183,6 +190,8 @@ def _label_columns(sheet: Sheet, free: list[str]) -> tuple[str | None, tuple[str
     usual = [name for name in free if _LABELS.fullmatch(_plain(name))]
     ticks = tick_columns(sheet, [name for name in free if not _is_bookkeeping(name)])
     ticks = [name for name in ticks if name not in _split_ticks(sheet)]
+    if "label" in ticks and all(flag_kind(name, bare=True) for name in ticks if name != "label"):
+        return "label", ()
     others = [
         name
         for name in free
@@ -201,7 +210,8 @@ def _label_columns(sheet: Sheet, free: list[str]) -> tuple[str | None, tuple[str
             f"{some_of(choices)} may each hold the labels. Choose one with --label-column, or list "
             "there the columns of 0 and 1 that are classes"
         )
-    if len(ticks) < (2 if others else 1):
+    is_graded = len(ticks) == 1 and any(tick_of(cell) is None for cell in sheet.column(ticks[0]))
+    if is_graded or len(ticks) < (2 if others else 1):
         raise sheet.refusal(
             f"no 'labels' column {_among(sheet)}. The first row must name the columns, and "
             "--label-column says which holds the labels"
@@ -228,6 +238,13 @@ def _split_ticks(sheet: Sheet) -> list[str]:
 def ignored_column_notes(sheet: Sheet, columns: Columns) -> Iterator[str]:
     """Of those that seem to hold more labels, or the splits."""
     ignored = [name for name in sheet.names if name not in columns.used]
+    if columns.classes and (
+        left := tick_columns(sheet, [n for n in (*ignored, *columns.optional) if n])
+    ):
+        yield (
+            f"{some_of(left)} holds 0 and 1, but is not read as a class. If it is one, list all "
+            "the classes' columns with --label-column"
+        )
     if more := [name for name in ignored if re.fullmatch(r"(label|answer)\d+", _plain(name))]:
         yield f"the columns {some_of(more)} are ignored; join a row's labels with '|' in one column"
     if columns.split is not None and any(sheet.column(columns.split)):
@@ -241,7 +258,8 @@ def ignored_column_notes(sheet: Sheet, columns: Columns) -> Iterator[str]:
         values = {str(cell).strip() for cell in sheet.column(name) if cell is not None} - {""}
         kinds = [split_kind(value) for value in values] if len(values) < _SAMPLE else []
         is_mostly_splits = 2 * sum(map(bool, kinds)) >= len(kinds)
-        if flag_kind(name) or (is_mostly_splits and set(kinds) - {None, TRAIN}):
+        is_flag = flag_kind(name, bare=True) and name not in ticks and tick_columns(sheet, [name])
+        if flag_kind(name) or is_flag or (is_mostly_splits and set(kinds) - {None, TRAIN}):
             yield (
                 f"the column {name!r} holds {some_of(sorted(values))} and is ignored, so training "
                 f"would use its test rows too; --split-column {name!r} keeps them apart"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from relvit_keras.data.tables.columns import to_records
@@ -14,7 +13,7 @@ from relvit_keras.data.tables.hints import Hints
 from relvit_keras.data.tables.locating import as_written, image_folder, locate_images
 from relvit_keras.data.tables.records import TRAIN, Record, Table
 from relvit_keras.data.tables.sheets import Sheet
-from relvit_keras.data.tables.split_names import split_folder, split_kind, usual_name
+from relvit_keras.data.tables.split_names import splits_of
 from relvit_keras.errors import InputError, some_of
 
 _RUN_COLUMNS = {"image", "concepts", "split", "sha256"}
@@ -53,7 +52,8 @@ def read_label_file(source: Path, hints: Hints, default_split: str, need_labels:
         replace(row, image=image, split=split or default_split)
         for row, image, split in zip(records, images, splits, strict=True)
     ]
-    if _BOX_COLUMNS & set(sheet.names) and columns.labels != "labels" and not columns.question:
+    has_boxes = _BOX_COLUMNS & set(sheet.names) and columns.labels != "labels"
+    if has_boxes and need_labels and not columns.question:
         records = _one_row_for_each_image(records)
     return Table(source, tuple(records), notes=tuple(sheet.notes))
 
@@ -62,15 +62,16 @@ def _splits_by_folder(
     sheet: Sheet, folder: Path, images: Sequence[str], is_hugging_face: bool
 ) -> list[str] | None:
     """Hugging Face takes a row's split from its image's folder. For any other table, warn."""
-    name_of = cache(lambda parent: split_folder(Path(os.path.relpath(parent, folder)).parts))
-    names = [name_of(os.path.dirname(image)) or "" for image in images]
-    kinds = set(map(split_kind, set(names)))
-    if None in kinds or TRAIN not in kinds or len(kinds) < 2:
+    parents = [os.path.dirname(image) for image in images]
+    parts = {parent: Path(os.path.relpath(parent, folder)).parts for parent in set(parents)}
+    splits = splits_of(part for some in parts.values() for part in some)
+    split_of = {p: next((splits[n] for n in parts[p] if n in splits), "") for p in parts}
+    if TRAIN not in split_of.values() or not set(split_of.values()) - {TRAIN, ""}:
         return None
     if is_hugging_face:
-        return list(map(cache(usual_name), names))
+        return [split_of[parent] for parent in parents]
     sheet.notes.append(
-        f"its images are in the folders {some_of(sorted(set(names)))}, but no row has a split, so "
+        f"its images are in the folders {some_of(sorted(splits))}, but no row has a split, so "
         "training would use them all. Add a 'split' column, or name one with --split-column"
     )
     return None

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from relvit_keras.errors import InputError, counted, some_of
 _BOOKKEEPING = {
     "id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement",
 }  # fmt: skip
+_SAMPLE = 100
+_STEP = (
+    "\x1f"  # Between the names of a taxonomy's path, until it is known whether the last will do.
+)
 _OWN_COLUMNS = {"question", "question_type", "split", "group", "concepts"}
 
 
@@ -55,16 +60,15 @@ def is_task(value: object) -> bool:
 def is_flat_export(sheet: Sheet) -> bool:
     """One that is already a plain table of this package is left to be read as that."""
     names = set(sheet.names)
-    if not {"annotator", "annotation_id"} <= names:
-        return _has_regions(sheet)
-    return _has_regions(sheet) or not ("image" in names and names & {"labels", "answer"})
-
-
-def _has_regions(sheet: Sheet) -> bool:
-    rows = sheet.rows if "annotation_id" in sheet.names else sheet.rows[:100]
-    cells = (cell for _, row in rows for cell in row.values())
-    is_plain = "annotation_id" not in sheet.names and {"labels", "answer"} & set(sheet.names)
-    return not is_plain and any(map(_regions_labels, cells))
+    own = [name for name in ("labels", "answer", "answers") if name in names and "image" in names]
+    if any(not any(map(_regions_labels, sheet.column(name))) for name in own):
+        return False
+    if "annotation_id" in names and not names.isdisjoint(("lead_time", "created_at")):
+        return True
+    # Without its bookkeeping, only its shape tells: regions or paths, and no plainer labels.
+    marked = {n for n in names if any(map(_regions_labels, islice(sheet.column(n), _SAMPLE)))}
+    is_annotated = {"annotator", "annotation_id"} <= names and "choice" in names
+    return is_annotated or bool(marked and names & {"label", "labels"} <= marked)
 
 
 def tasks_sheet(
@@ -133,10 +137,15 @@ def _sheet(
     elif len(controls) > 1:
         notes.append(f"the labels of {some_of(controls)} are joined; --label-column picks one")
 
-    rows, undone, disputed = [], [], []
+    name_of = _short_names(
+        {x for *_, done in tasks for said in done for n in said for x in said[n]}
+    )
+    rows, undone, disputed, unsettled = [], [], [], []
     for line, data, done in tasks:
         cells = {key: cell for key, cell in data.items() if _key(key) not in ("labels", "answer")}
-        opinions = [sorted({x for name in controls for x in said.get(name, [])}) for said in done]
+        opinions = [
+            sorted({name_of[x] for name in controls for x in said.get(name, [])}) for said in done
+        ]
         votes = [label for opinion in opinions for label in opinion]
         has_question = "question" in map(_key, data)
         if need_labels and not (votes if has_question else done):
@@ -146,9 +155,11 @@ def _sheet(
         else:
             counts = Counter(votes)
             disputed += [line] * any(count < len(done) for count in counts.values())
-            rows.append(
-                (line, cells | {"labels": [x for x in counts if 2 * counts[x] >= len(done)]})
-            )
+            kept = [label for label in counts if 2 * counts[label] >= len(done)]
+            if need_labels and all(opinions) and not kept:  # No one said that it shows nothing.
+                unsettled.append(line)
+            else:
+                rows.append((line, cells | {"labels": kept}))
     if undone and not rows:
         raise InputError(f"{source}: no task has an annotation that was not cancelled")
     if undone:
@@ -160,8 +171,17 @@ def _sheet(
         notes.append(
             f"the annotations of {counted(len(disputed), 'task')} disagree, first row "
             f"{disputed[0]}; a label is kept if at least half of them give it"
+            + f", and {counted(len(unsettled), 'task')} with no such label passed over"
+            * bool(unsettled)
         )
     return replace(json_sheet(source, rows, faults), notes=notes)
+
+
+def _short_names(paths: set[str]) -> dict[str, str]:
+    """A taxonomy's path goes by its last name, unless another ends in the same."""
+    last = {path: path.rpartition(_STEP)[2] for path in paths}
+    uses = Counter(last.values())
+    return {p: last[p] if uses[last[p]] == 1 else p.replace(_STEP, " > ") for p in paths}
 
 
 def _key(name: str | None) -> str | None:
@@ -180,11 +200,11 @@ def _by_control(annotation: _Annotation, with_text: bool) -> dict[str, list[str]
 
 
 def _labels(value: dict[str, Any], with_text: bool = False) -> Iterator[str]:
-    """From `choices`, `taxonomy`, and `rectanglelabels` and its kin. A path gives its last name."""
+    """From `choices`, `taxonomy`, and `rectanglelabels` and its kin."""
     for key, items in value.items():
         is_known = key in ("choices", "taxonomy") or key.endswith("labels")
         if isinstance(items, list) and (is_known or (with_text and key == "text")):
-            names = (item[-1] if isinstance(item, list) and item else item for item in items)
+            names = (_STEP.join(map(str, x)) if isinstance(x, list) else x for x in items)
             yield from (name for name in names if isinstance(name, str))
 
 

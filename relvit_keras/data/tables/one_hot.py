@@ -7,6 +7,7 @@ from relvit_keras.data.tables.cells import is_number, tick_of
 from relvit_keras.data.tables.sheets import Sheet
 from relvit_keras.errors import InputError, counted, some_of
 
+KEEP_WHOLE = "To keep each cell's text as a label, give --label-separator '|'"
 _MINUS_ONE = re.compile(r"\s*-1(\.0*)?\s*")
 
 
@@ -66,7 +67,7 @@ def from_vectors(rows: Sequence[list[str]], sheet: Sheet) -> Sequence[list[str]]
     ):
         sheet.notes.append(
             f"the labels are 0/1 vectors over {size} classes, so each class is named by its place, "
-            f"'0' to '{size - 1}'. To name them, give each class a column"
+            f"'0' to '{size - 1}'. To name them, give each class a column. {KEEP_WHOLE}"
         )
         return [
             [str(place) for place, entry in enumerate(_entries(row)) if tick_of(entry)]

@@ -8,6 +8,7 @@ from relvit_keras.data.tables.records import TRAIN, Record, Table, terms
 from relvit_keras.errors import counted, some_of
 
 _MANY_UNLABELLED = 0.1
+_FOR_NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "none", "<na>")
 _FLAG = "'|' separates several, or else the text that --label-separator names"
 
 
@@ -41,6 +42,8 @@ def row_warnings(table: Table) -> Iterator[str]:
 def label_warnings(table: Table) -> Iterator[str]:
     """For labels alone: an answer may well be several words, or the same on every row."""
     yield from _joined_labels(table.labels)
+    if blanks := [label for label in table.labels if label.lower() in _FOR_NO_VALUE]:
+        yield f"{some_of(blanks)} is read as a class. If it means that there is no label, empty it"
     unlabelled = [row for row in table.records if not row.labels]
     if len(unlabelled) > max(1, _MANY_UNLABELLED * len(table)):
         yield (
@@ -61,6 +64,11 @@ def _joined_labels(labels: list[str]) -> Iterator[str]:
         # Tags need not ever stand alone. They show as a few words in many mixes, or as numbers.
         words = {word for found in parts.values() for word in found}
         are_mixes = len(words) <= len(parts) and len({x.count(mark) for x in labels}) > 1
+        # Tags also show by adding up, and by joining their own words with underscores.
+        sets = {frozenset(label.split()) for label in labels}
+        longer = [set(found) for found in parts.values() if len(found) > 2]
+        are_mixes |= any(found - {word} in sets for found in longer for word in found)
+        are_mixes |= any("_" in label and not known.isdisjoint(parts[label]) for label in parts)
         if mark == " " and (are_mixes or all(map(str.isdigit, words))):
             joined = joined or list(parts)
         if joined:

@@ -6,7 +6,6 @@ from relvit_keras.choices import PADDING_LEVEL
 from relvit_keras.serving.protocol import MAX_PIXELS
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_DEEP_GREY = [16, 0]  # A PNG's bits in a sample, and its kind of colour.
 _SIDE_BY_SIDE = 4  # Each may be a few hundred megabytes while it is decoded.
 
 
@@ -32,11 +31,7 @@ def _decode(encoded: tf.Tensor, size: int) -> tf.Tensor:
             is_jpeg,
             # The default transform is faster, and some levels away from Pillow's.
             lambda: tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"),
-            lambda: tf.cond(
-                tf.reduce_all(_png_header(encoded)[8:] == _DEEP_GREY),
-                lambda: _decode_deep_grey(encoded),
-                lambda: _on_white(_decode_png(encoded)),
-            ),
+            lambda: _on_white(_decode_png(encoded)),
         )
 
 
@@ -45,8 +40,8 @@ def _jpeg_sides(encoded: tf.Tensor) -> tf.Tensor:
 
 
 def _png_header(encoded: tf.Tensor) -> tf.Tensor:
-    """Four bytes of width, four of height, the bits in a sample, and the kind of colour."""
-    header = tf.io.decode_raw(tf.strings.substr(encoded, len(_PNG), 10), tf.uint8, fixed_length=10)
+    """Four bytes of width, four of height, and the bits in a sample."""
+    header = tf.io.decode_raw(tf.strings.substr(encoded, len(_PNG), 9), tf.uint8, fixed_length=9)
     return tf.cast(header, tf.int64)
 
 
@@ -61,14 +56,6 @@ def _decode_png(encoded: tf.Tensor) -> tf.Tensor:
     full = tf.cast(2 ** tf.minimum(_png_header(encoded)[8], 8) - 1, tf.uint8)
     is_opaque = tf.reduce_all(rgba[..., 3] == full)
     return tf.maximum(rgba, tf.cast(is_opaque, tf.uint8) * [0, 0, 0, 255])
-
-
-def _decode_deep_grey(encoded: tf.Tensor) -> tf.Tensor:
-    """Scaled from the fewest of 8, 10, 12 and 16 bits that hold its values."""
-    levels = tf.cast(tf.io.decode_png(encoded, 1, tf.uint16), tf.int32)
-    passed = tf.cast(tf.reduce_max(levels) >= [2**8, 2**10, 2**12], tf.int32)
-    step = tf.gather([1, 4, 16, 256], tf.reduce_sum(passed))
-    return tf.tile(tf.cast(levels // step, tf.uint8), [1, 1, 3])
 
 
 def _on_white(rgba: tf.Tensor) -> tf.Tensor:
