@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -100,7 +101,8 @@ class FineTuning(keras.optimizers.MultiOptimizer):
 
     def finalize_variable_values(self, var_list: _Weights) -> None:
         """Keras calls this as each `fit` ends, on any model."""
-        self.warn_if_spent()
+        with suppress(TypeError):  # After a failed step, JAX leaves every variable with no value.
+            self.warn_if_spent()
         self._has_warned = False
         super().finalize_variable_values(var_list)
 

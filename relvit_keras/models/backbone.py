@@ -73,7 +73,8 @@ class Backbone(keras.Model):
         embeddings: Any = getattr(self.extractor, "embeddings", None)
         trained = getattr(embeddings, "interpolated_position_embeddings", None)
         if trained is not None and trained.shape == embeddings.position_embeddings.shape:
-            embeddings.position_embeddings.assign(trained)
+            # A copy: JAX's next training step fails if two variables share one array.
+            embeddings.position_embeddings.assign(trained.numpy())
         super().save_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:

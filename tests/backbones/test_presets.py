@@ -145,3 +145,13 @@ def test_says_what_is_wrong(tmp_path):
     save_checkpoint("swin", tmp_path)
     with pytest.raises(rk.InputError, match="an image size that is a multiple of 32; got 48"):
         from_preset(tmp_path, 48)
+
+
+def test_dinov2_trains_on_after_it_was_saved(tmp_path):
+    save_checkpoint("dinov2", tmp_path)
+    model = rk.models.InteractionClassifier(from_preset(tmp_path, 32, 0), ["a", "b"])
+    model.compile("sgd", rk.losses.InteractionLoss())
+    batch = np.ones((2, 32, 32, 3), "float32"), np.eye(2, dtype="float32")
+    before = model.train_on_batch(*batch)
+    model.save(tmp_path / "model.keras")
+    assert model.train_on_batch(*batch) != before
