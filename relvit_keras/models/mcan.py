@@ -17,6 +17,7 @@ from relvit_keras.layers.coattention import (
     FeedForward,
     RoutedFeedForward,
 )
+from relvit_keras.layers.gate import ImageGate
 from relvit_keras.layers.parts import built, dense, layer_norm
 from relvit_keras.layers.reader import never_empty
 from relvit_keras.layers.tokens import as_tokens
@@ -79,6 +80,12 @@ class _CoAttention(QuestionModel):
         routed = self.encoder.num_layers
         self.word_attention = stack(Attention, "word_attention", heads, count)
         self.word_feed_forward = stack(FeedForward, "word_feed_forward", units, count)
+        # Not in a routed model, where it would lead around the routing.
+        self.gate = None
+        if self.pooling and not routed:
+            self.gate = built(
+                ImageGate(pooled, dtype=self.dtype_policy, name="gate"), (None, 1, channels)
+            )
         self.projection = dense(self, "projection", channels, width)
         self.region_attention = stack(Attention, "region_attention", heads, count)
         self.guided_attention = stack(Attention, "guided_attention", heads, count)
@@ -112,6 +119,8 @@ class _CoAttention(QuestionModel):
 
         regions = as_tokens(features)
         is_region = never_empty(ops.any(regions != 0, axis=-1))
+        if self.gate:
+            regions, factors = self.gate(regions, training=training)
         regions = self.projection(regions)
         if self.routed_feed_forward:
             count = self._options["num_capsules"]
@@ -132,7 +141,10 @@ class _CoAttention(QuestionModel):
 
         asked = self.word_pooling(text, is_word, training=training)
         seen = self.region_pooling(regions, is_region, training=training)
-        return self.logits(self.norm(asked + seen)), routings
+        if not self.gate:
+            return self.logits(self.norm(asked + seen)), routings
+        joined = self.norm(asked * factors + seen)
+        return self.logits(self.gate.output_dropout(joined, training=training)), routings
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
