@@ -166,7 +166,8 @@ class MCAN(_CoAttention):
         **kwargs: The sizes: `embedding_dim=300`; `width=512`, of the LSTM and the blocks;
             `num_blocks=6`, for words and for regions; `heads=8`; `feed_forward_units=2048`;
             `pooled_units=1024`; `dropout=0.1`. Also `pooling`, as for `InteractionClassifier`: the
-            image is then one region, and `"features"` is its pooled vector, (B, C).
+            image is then one region, and `"features"` is its pooled vector, (B, C). That vector
+            also scales the question's, which the paper's model does not do.
 
     Example:
 

@@ -128,7 +128,7 @@ class RunFolder:
             name: value
             for name, value in lacking_settings(self.manifest).items()
             if not is_given(given, name, table)
-            and given.model in (None, *(DECLARED[name].models or [given.model]))
+            and (not given.model or given.model in (DECLARED[name].models or [given.model]))
         }
         return replace(given, **earlier)
 

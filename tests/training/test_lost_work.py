@@ -115,7 +115,7 @@ def test_a_replaced_backbone_file_is_noticed_and_changes_nothing(
     relvit, interrupted, scenes, tmp_path
 ):
     small_backbone(16).save(file := tmp_path / "backbone.keras")
-    flags = "--backbone", file, "--image-size", 16, "--aux", "none", "--epochs", 2, "--probe", "off"
+    flags = "--backbone", file, "--image-size", 16, "--aux", "none", "--epochs", 2
     whole = train(scenes, tmp_path / "whole", *flags)
     command = "train", scenes, "--out", tmp_path / "run", *flags, "--resume"
     interrupted(*command)
