@@ -17,7 +17,7 @@ from relvit_keras.runs.folder import RunFolder
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.probe import fit_probe
 from relvit_keras.training import Settings
-from relvit_keras.training.checkpoint import restore_task_model
+from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.comparison import last_epochs_scores
 from tests.backbones.checkpoints import save_checkpoint
 from tests.helpers import assert_all_close, assert_same_checkpoint, to_numpy, values
@@ -116,7 +116,7 @@ def test_the_last_epochs_weights_come_out_of_the_checkpoint(scenes, tmp_path):
     kept = rk.train(table, tmp_path, Settings(epochs=1, aux="relvit"), model=model).model
     for weight in kept.weights:
         weight.assign(np.zeros(weight.shape))
-    restore_task_model(tmp_path / "checkpoint.safetensors", kept)
+    restore_part(tmp_path / "checkpoint.safetensors", kept)
     assert_all_close(values(kept.weights), values(model.weights))
 
 
