@@ -30,5 +30,5 @@ def test_accuracy_is_the_best_answers_score():
 
 @pytest.mark.parametrize("score", [AnswerLoss, AnswerAccuracy])
 def test_answer_indices_are_refused(score):
-    with pytest.raises(ValueError, match="each answer needs a target score"):
+    with pytest.raises(ValueError, match="each label or answer needs a target score"):
         score()(np.float32([0, 1, 2]), LOGITS)
