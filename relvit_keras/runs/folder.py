@@ -76,7 +76,10 @@ class RunFolder:
         """Whether it holds a trained model that training could only replace, and not continue."""
         if self.checkpoint.exists() or not self.has_progress:
             return False
-        epochs = self.read_history()[-1]["epoch"] if self.history.exists() else 0
+        if not self.history.exists():
+            return not self.starting.exists()
+        if (epochs := self.read_history()[-1]["epoch"]) == 0:
+            return self.has_final_scores  # Else it holds only its start, which it makes again.
         return epochs > 1 or not self.starting.exists()
 
     @property
