@@ -24,9 +24,9 @@ from relvit_keras.data.batching.examples import Example, Examples, Reader
 from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.images.views import training_image
-from relvit_keras.data.tables.checks import require_known_val_label
+from relvit_keras.data.tables.checks import labels_in, require_known_val_label
 from relvit_keras.data.tables.descriptions import read_descriptions
-from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
+from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
 from relvit_keras.data.tables.systematic import with_test_rows, with_validation_pairs, without_pairs
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.encoder import QuestionEncoder
@@ -85,10 +85,7 @@ class Recognition(Task):
     def describe_unseen(self, table: Table) -> tuple[dict[str, Any], str]:
         unseen = sorted(set(table.labels) - _trained_labels(table))
         rule = f"Training never sees {some_of(unseen, most=20)}"
-        in_val = (
-            {label for row in table.rows(VAL) for label in row.labels} if table.val_split else ()
-        )
-        if validation := sorted(set(in_val).intersection(unseen)):
+        if validation := sorted(labels_in(table, table.val_split).intersection(unseen)):
             rule += f", of which {len(validation):,} are for validation"
             return {"unseen": unseen, "validation": validation}, rule
         return {"unseen": unseen}, rule

@@ -60,11 +60,10 @@ def compare(
     begun = [RunFolder(Path(out, name, first.path.name)) for name in variants]
     variants = {name: _as_begun(settings, begun, table) for name, settings in variants.items()}
     # The first is checked as it starts, which is before any other trains.
-    for name, settings in list(variants.items())[1:]:
+    for (name, settings), run in list(zip(variants.items(), begun, strict=True))[1:]:
         _log.info(f"Checking {name}")
-        path, seeded = Path(out, name, first.path.name), replace(settings, seed=numbers[0])
         try:
-            rehearse(table, seeded, path, skip_bad_images)
+            rehearse(table, replace(settings, seed=numbers[0]), run.path, skip_bad_images)
         except InputError as error:
             raise InputError(f"the variant {name!r} can't be trained: {error}") from error
         _free_memory()

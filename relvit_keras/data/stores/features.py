@@ -110,14 +110,11 @@ def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[
 
     config = json.loads(json.dumps(backbone.get_config(), default=str), object_hook=plain)
     parts = [_FORMAT_VERSION, image_size, framing, contents, config]
-    key = hashlib.sha256(json.dumps(parts).encode())
-    for weight in backbone.weights:
-        key.update(weight.numpy().tobytes())
-    return key.hexdigest()[:24]
+    return weights_digest(backbone, json.dumps(parts).encode()).hex()[:24]
 
 
-def weights_digest(model: "keras.Model") -> bytes:
-    digest = hashlib.sha256()
+def weights_digest(model: "keras.Model", prefix: bytes = b"") -> bytes:
+    digest = hashlib.sha256(prefix)
     for weight in model.weights:
         digest.update(weight.numpy().tobytes())
     return digest.digest()
