@@ -1,12 +1,25 @@
 """The package's side of the benchmarks: a model that trains through `fit`."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-from _reference import CLASSES, DROP_PATH, EPSILON, LEARNING_RATE, QUEUE_SIZE, SIZE, Job
+from _reference import (
+    CLASSES,
+    DINOV2,
+    DROP_PATH,
+    EPSILON,
+    LEARNING_RATE,
+    PLANNED_UPDATES,
+    QUEUE_SIZE,
+    RATES,
+    SIZE,
+    TRAINABLE_BLOCKS,
+    Job,
+)
 
 import relvit_keras as rk
 from relvit_keras.backend.internals import all_layers
@@ -52,12 +65,7 @@ class Fitting:
 
 
 def reference(job: Job, jit: bool | str) -> Fitting:
-    if keras.backend.backend() == "torch" and _gpu_facts():
-        import torch
-
-        torch.set_float32_matmul_precision("high")  # As the baseline has it.
-    dtype = "mixed_bfloat16" if job.bfloat16 else "float32"
-    backbone = rk.backbones.from_preset(job.folder, SIZE, dtype=dtype)
+    backbone = rk.backbones.from_preset(job.folder, SIZE, dtype=_policy(job))
     for layer in all_layers(backbone):
         if isinstance(layer, keras.layers.Dropout) and layer.rate:
             layer.rate = DROP_PATH
@@ -65,18 +73,58 @@ def reference(job: Job, jit: bool | str) -> Fitting:
     model = rk.models.RelViT(
         classifier, job.concepts, mode="relvit+esvit", symmetric=True, queue_size=QUEUE_SIZE
     )
-    model.build({key: array.shape for key, array in job.rows(1, 0)[0].items()})
-
-    auxiliary = model.auxiliary
-    heads = [w for head in (classifier.scorer, *auxiliary.heads.values()) for w in head.weights]
-    for weight, value in zip(heads, np.load(job.folder / "heads.npz").values(), strict=True):
-        weight.assign(value)
-    for weight, average in auxiliary.teacher.pairs(auxiliary.student_weights(backbone)):
-        average.assign(weight.numpy())
-
+    _start_as_the_baseline(model, job)
     optimizer = keras.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON)  # AdamW with no decay.
     model.compile(optimizer, loss=rk.losses.InteractionLoss(), jit_compile=jit)
     return Fitting(model, job.rows, job.batch_size)
+
+
+def default(job: Job) -> Fitting:
+    """The step of `relvit train`, with no stored views."""
+    backbone = rk.backbones.from_preset(
+        f"hf://{DINOV2}", SIZE, TRAINABLE_BLOCKS, dtype=_policy(job)
+    )
+    labels = [f"class{n}" for n in range(job.classes)]
+    model = rk.models.RelViT(
+        rk.models.InteractionClassifier(backbone, labels, exclusive=True),
+        job.concepts,
+        mode="relvit" if job.guided else "none",
+        schedule="adaptive",
+    )
+    _start_as_the_baseline(model, job)
+    model.compile(
+        rk.training.fine_tuning_optimizer(*RATES, PLANNED_UPDATES),
+        loss=rk.losses.SoftmaxLoss(),
+        metrics=[rk.metrics.MeanAveragePrecision(job.classes, activation="softmax")],
+    )
+    warnings.filterwarnings("ignore", "fine_tuning_optimizer's schedule ended")
+
+    def rows(steps: int, done: int) -> Any:
+        inputs, targets = job.rows(steps, done)
+        return inputs if job.guided else {"image": inputs["image"]}, targets
+
+    return Fitting(model, rows, job.batch_size)
+
+
+def _policy(job: Job) -> str:
+    if keras.backend.backend() == "torch" and _gpu_facts():
+        import torch
+
+        torch.set_float32_matmul_precision("high")  # As the baseline has it.
+    return "mixed_bfloat16" if job.bfloat16 else "float32"
+
+
+def _start_as_the_baseline(model: Any, job: Job) -> None:
+    model.build({key: array.shape for key, array in job.rows(1, 0)[0].items()})
+    classifier, auxiliary = model.task_model, model.auxiliary
+    heads = [classifier.scorer, *(auxiliary.heads.values() if auxiliary else ())]
+    weights = [weight for head in heads for weight in head.weights]
+    for weight, value in zip(weights, np.load(job.folder / "heads.npz").values(), strict=True):
+        weight.assign(value)
+    if auxiliary:
+        student = auxiliary.student_weights(classifier.backbone)
+        for weight, average in auxiliary.teacher.pairs(student):
+            average.assign(weight.numpy())
 
 
 def _gpu_facts() -> dict[str, Any]:

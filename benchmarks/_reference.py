@@ -1,4 +1,4 @@
-"""The reference step, which the package and the PyTorch baseline both take."""
+"""The steps that the package and the PyTorch baselines both take."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,12 @@ DROP_PATH = 1e-9
 # the backward pass, and the teacher two.
 GFLOP_PER_ROW = 8.05 * (3 * 3 + 2)
 
+# The defaults of `relvit train`.
+DINOV2, TRAINABLE_BLOCKS, BATCH_SIZE, RATES = "facebook/dinov2-small", 2, 16, (3e-3, 3e-5)
+PLANNED_UPDATES = (
+    6  # So few that the second is past the warm-up, and all the work of a step counts.
+)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -24,6 +30,8 @@ class Job:
     batch_size: int = 4
     concepts: int = 600
     bfloat16: bool = False
+    classes: int = CLASSES
+    guided: bool = True
 
     def rows(self, steps: int, done: int) -> tuple[dict[str, Any], NDArray[Any]]:
         """The second step finds one entry in each of its queues, which leaves nothing to chance."""
@@ -32,4 +40,4 @@ class Job:
         pixels = pixels.repeat(8, axis=2).repeat(8, axis=3)
         ids = np.arange(count) if done < 2 else rng.integers(0, self.concepts, count)
         inputs = {"image": pixels[:, 0], "views": pixels[:, 1:], "concepts": ids[:, None]}
-        return inputs, np.eye(CLASSES, dtype=np.float32)[ids % CLASSES]
+        return inputs, np.eye(self.classes, dtype=np.float32)[ids % self.classes]

@@ -1,5 +1,6 @@
 """Steps timed in processes of their own, so that each has its own threads and peak of memory."""
 
+import math
 import os
 import platform
 import re
@@ -9,14 +10,19 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
+
+import psutil
 
 BACKENDS = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
 DEFAULT_BACKEND = os.environ.get("KERAS_BACKEND") or BACKENDS[0]
+_SECONDS_BETWEEN_LOOKS = 0.25
 _trainer: Any = None
 
 
@@ -47,6 +53,36 @@ def alternate(runners: Sequence[Runner], rounds: int, steps: int) -> list[float]
     """Each one's median seconds a step. Taking turns spreads the machine's moods over all."""
     turns = [[runner.seconds(steps) for runner in runners] for _ in range(rounds)]
     return [statistics.median(own) for own in zip(*turns, strict=True)]
+
+
+def require_same_device(baseline: Runner, package: Runner, backend: str) -> None:
+    if ("gpu" in baseline.facts()) != ("gpu" in package.facts()):
+        sys.exit(f"Only one of PyTorch and {backend} sees the GPU. Reinstall the other.")
+
+
+def require_same_losses(baseline: Runner, package: Runner, tolerance: float) -> None:
+    """The second loss also depends on the update, the teacher, the centres and the queues."""
+    print(f"Losses: baseline {baseline.losses}, package {package.losses}", file=sys.stderr)
+    pairs = zip(baseline.losses, package.losses, strict=True)
+    if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
+        sys.exit("The losses differ, so these are not the same step.")
+
+
+def run_command(command: Sequence[object], **environment: str) -> tuple[float, int, str]:
+    """Its seconds; its peak of resident memory, with what its workers add; and its output."""
+    start, peak = time.perf_counter(), 0
+    with TemporaryFile("w+") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, env=os.environ | environment)
+        while process.poll() is None:
+            with suppress(psutil.Error):  # It, or a worker, has just ended.
+                workers = (one.memory_full_info().uss for one in process.children(recursive=True))
+                peak = max(peak, process.memory_info().rss + sum(workers))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(_SECONDS_BETWEEN_LOOKS)
+        if process.returncode:
+            sys.exit(f"{command} failed.")
+        output.seek(0)
+        return time.perf_counter() - start, peak, output.read()
 
 
 def processor() -> str:

@@ -8,7 +8,6 @@ float32. On a GPU it is also timed with a batch of 16 in bfloat16.
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from _reference import GFLOP_PER_ROW, Job
-from _timing import BACKENDS, DEFAULT_BACKEND, Runner, alternate, processor
+from _timing import (
+    BACKENDS,
+    DEFAULT_BACKEND,
+    Runner,
+    alternate,
+    processor,
+    require_same_device,
+    require_same_losses,
+)
 from tabulate import tabulate
 
 Contender = tuple[str, bool | str]  # A backend, and `jit_compile`.
@@ -32,24 +39,13 @@ def race(job: Job, contenders: list[Contender], rounds: int) -> Iterator[dict[st
         for index, (backend, jit) in enumerate(contenders):
             print(f"Compiling for {backend}, jit_compile={jit}", file=sys.stderr)
             with Runner(backend, "_keras_step.reference", job, jit) as package:
-                if on_gpu != ("gpu" in package.facts()):
-                    sys.exit(
-                        f"Only one of PyTorch and {backend} sees the GPU. Reinstall the other."
-                    )
+                require_same_device(baseline, package, backend)
                 require_same_losses(baseline, package, 3e-2 if job.bfloat16 else tolerance)
                 theirs, ours = alternate([baseline, package], rounds, steps)
                 if not index:
                     yield result("PyTorch baseline", job, baseline, theirs, theirs)
                 name = backend + {"auto": ", defaults", True: ", jit on", False: ", jit off"}[jit]
                 yield result(name, job, package, ours, theirs)
-
-
-def require_same_losses(baseline: Runner, package: Runner, tolerance: float) -> None:
-    """The second loss also depends on the update, the teacher, the centres and the queues."""
-    print(f"Losses: baseline {baseline.losses}, package {package.losses}", file=sys.stderr)
-    pairs = zip(baseline.losses, package.losses, strict=True)
-    if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
-        sys.exit("The losses differ, so these are not the same step.")
 
 
 def result(name: str, job: Job, runner: Runner, seconds: float, other: float) -> dict[str, Any]:

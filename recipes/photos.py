@@ -52,7 +52,8 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
             metrics=[rk.metrics.MeanAveragePrecision(len(table.labels), activation=activation)],
             jit_compile={"on": True, "off": False, "auto": "auto"}[settings.jit],
         )
-        train, val = experiment.batches(model)  # `fit` will begin with a linear probe.
+        # The frozen blocks run only once, where that pays. `fit` will begin with a linear probe.
+        train, val = experiment.batches(model, store_views=True)
         model.fit(train, validation_data=val, **experiment.fit_arguments())
 
 for split, scores in rk.load_run(out).record_metrics().items():

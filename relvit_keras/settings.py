@@ -25,6 +25,11 @@ _FOR_LABELS, _OUR_CLASSIFIERS = models_for(RECOGNITION), models_for(RECOGNITION,
 _FOR_QUESTIONS, _OUR_ANSWERERS = models_for(ANSWERING), models_for(ANSWERING, own=False)
 
 
+def _require_pairs(stored_views: int) -> None:
+    if stored_views < 0 or stored_views == 1:  # RelViT compares two.
+        raise InputError(f"stored_views must be 0, or 2 or more; got {stored_views}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """`relvit train`'s flags, by the same names. `for_table` fills in those left as None.
@@ -212,6 +217,12 @@ class Settings:
     skip_augmentations: tuple[str, ...] = setting(
         (), f"leave these out, with commas between: {','.join(choices.AUGMENTATIONS)}",
         metavar="LIST", parse=lambda text: tuple(text.split(",")),
+    )
+    stored_views: int | None = setting(
+        None, "run the backbone's frozen blocks only once, on N augmented copies of each image, "
+        "and keep their output on disk; 0 turns this off, and augments anew in every epoch",
+        unset="4, or a fifth of the epochs if that is more, where it saves time and fits the disk",
+        check=_require_pairs, earlier=0,
     )
     dtype: str = setting(
         "float32", "the Keras dtype policy", choices=choices.DTYPES, init_from="by default"

@@ -32,6 +32,12 @@ def token_shape(name: str, image_size: int) -> tuple[int, int] | None:
     return next(filter(None, shapes), None)
 
 
+def separable_blocks(name: str) -> int:
+    """How many blocks it has, if the output of its first ones can be stored; else 0."""
+    config = _config(name)
+    return max(family.separable_blocks(config) for family in FAMILIES)
+
+
 def _config(name: str) -> Config:
     if name in sources.PVT_SIZES:
         return {"model_type": "pvt_v2", "hidden_sizes": sources.PVT_SIZES[name]["widths"]}

@@ -19,6 +19,10 @@ class Family(ABC):
         Raises `InputError` for a size that the backbone can't take.
         """
 
+    def separable_blocks(self, config: Config) -> int:
+        """How many blocks a checkpoint has, if `models.transformer` can run them apart."""
+        return 0
+
     @abstractmethod
     def holds(self, extractor: Any) -> bool:
         """Whether this Keras model is of the family."""

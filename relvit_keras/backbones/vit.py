@@ -19,6 +19,10 @@ class ViT(HubFamily):
                 return (image_size // patch) ** 2, width
         return None
 
+    def separable_blocks(self, config: Config) -> int:
+        is_known = config.get("model_type") in ("vit", "dinov2", "dinov2_with_registers")
+        return config.get("num_hidden_layers", 0) if is_known else 0
+
     def resizing(self, original: Any, config: Config, image_size: int) -> Resizing:
         # KerasHub's converter ignores the checkpoint's epsilon.
         changes = {"layer_norm_epsilon": config.get("layer_norm_eps", original.layer_norm_epsilon)}

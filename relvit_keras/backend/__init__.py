@@ -4,7 +4,7 @@ Each backend's module has the same names:
 
 - `Steps`, the base of this package's models: see `base.Hooks`.
 - `read_rows(variable, indices)` and `write_rows(variable, indices, rows)`, which copy
-  no other rows.
+  no other rows; and likewise `add_to_rows`, within a step of `Steps`.
 - `outside_trace()`, a context in which new variables get their values at once.
 - `compiling_for_cpu()`, true while XLA is tracing for a CPU.
 - `fused`, a decorator for a pure function of float tensors that gains from being compiled apart.
@@ -12,6 +12,7 @@ Each backend's module has the same names:
 - `repeated(layers, kind, x)` applies `layers`, which change no state, in turn. One trace may
   serve for all layers of a `kind` that have the same classes and shapes of weights.
 - `matmul(rows, kernel)`, of two matrices.
+- `attend(query, key, value)`, each (B, tokens, heads, channels).
 - `depthwise_conv(x, kernel)`, channels last, with "same" padding.
 - `repeatable_draws(seed)`, the callbacks that let a resumed `fit` draw as an unbroken one would.
 - `Devices`: see `base.OneDevice`.
@@ -32,11 +33,13 @@ _module = import_module(f"{__name__}.{keras.backend.backend()}")
 Steps: Any = _module.Steps
 read_rows = _module.read_rows
 write_rows = _module.write_rows
+add_to_rows = _module.add_to_rows
 outside_trace = _module.outside_trace
 compiling_for_cpu = _module.compiling_for_cpu
 fused = _module.fused
 by_rows = _module.by_rows
 matmul = _module.matmul
+attend = _module.attend
 repeated = _module.repeated
 depthwise_conv = _module.depthwise_conv
 repeatable_draws = _module.repeatable_draws

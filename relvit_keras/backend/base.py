@@ -13,6 +13,7 @@ from keras import ops
 
 from relvit_keras._typing import Tensor
 from relvit_keras.backend.columns import require_aligned
+from relvit_keras.backend.deferring import Deferring
 from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.errors import InputError
 
@@ -63,7 +64,7 @@ class FitWatcher(keras.callbacks.Callback):
         """Comes before anything is built. The stack is closed even after an exception."""
 
 
-class Hooks(keras.Model):
+class Hooks(Deferring):
     """Where a model joins in its backend's steps."""
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -196,6 +197,10 @@ def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
 
 def depthwise_conv(x: Tensor, kernel: Tensor) -> Tensor:
     return ops.depthwise_conv(x, kernel, padding="same", data_format="channels_last")
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return ops.dot_product_attention(query, key, value)
 
 
 def optimizers_in(optimizer: keras.Optimizer) -> list[keras.Optimizer]:

@@ -24,7 +24,8 @@ _LEAST_ROW = 2**15
 class Steps(Hooks):
     def train_step(self, state: Any, data: Any) -> tuple[dict[str, Any], Any]:
         before = self._count_updates(state[2])
-        logs, (trainable, non_trainable, optimizer, metrics) = super().train_step(state, data)
+        with self._stepping("train"):
+            logs, (trainable, non_trainable, optimizer, metrics) = super().train_step(state, data)
         updated = self._count_updates(optimizer) != before
 
         mapping = [
@@ -63,7 +64,8 @@ class Steps(Hooks):
         return sum(map(jnp.vdot, trainable, joined)), updates
 
     def test_step(self, state: Any, data: Any) -> tuple[dict[str, Any], Any]:
-        logs, state = super().test_step(state, _without_padding(data))
+        with self._stepping("test"):
+            logs, state = super().test_step(state, _without_padding(data))
         return self._evaluation_logs(logs), state
 
     def predict_step(self, state: Any, data: Any) -> tuple[Any, Any]:
@@ -118,6 +120,7 @@ class Devices(OneDevice):
 outside_trace = nullcontext
 fused = base.unchanged
 matmul = keras.ops.matmul
+attend = base.attend
 repeated = base.repeated
 depthwise_conv = base.depthwise_conv
 repeatable_draws = base.repeatable_draws
@@ -144,6 +147,10 @@ def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
 
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
     variable.assign(variable.value.at[indices].set(rows))
+
+
+def add_to_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
+    variable.assign(variable.value.at[indices].add(rows))
 
 
 def compiling_for_cpu() -> bool:

@@ -13,12 +13,15 @@ from relvit_keras.backend.base import Hooks, count_updates, keeping_apart
 class StatefulSteps(Hooks):
     def train_step(self, data: Any) -> dict[str, Any]:
         before = count_updates(self.optimizer)
-        logs = self._train_apart(data) if self._keeps_losses_apart() else super().train_step(data)
+        step = self._train_apart if self._keeps_losses_apart() else super().train_step
+        with self._stepping("train"):
+            logs = step(data)
         self._after_update(ops.not_equal(count_updates(self.optimizer), before))
         return logs
 
     def test_step(self, data: Any) -> dict[str, Any]:
-        return self._evaluation_logs(super().test_step(data))
+        with self._stepping("test"):
+            return self._evaluation_logs(super().test_step(data))
 
     def _train_apart(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ import tensorflow as tf
 from relvit_keras._typing import Tensor
 from relvit_keras.backend import base, fusing, mirrored
 from relvit_keras.backend.base import OneDevice
+from relvit_keras.backend.deferring import Step
 from relvit_keras.backend.stateful import StatefulSteps
 from relvit_keras.errors import InputError
 
@@ -43,6 +44,10 @@ class Steps(StatefulSteps):
         weights = self.trainable_weights
         self.optimizer.apply(self._joined([tape.gradient(x, weights) for x in losses]), weights)
         return outputs
+
+    def _stepping(self, step: Step) -> AbstractContextManager[None]:
+        """Replicas keep a metric's state apart, and `mirrored` joins it after every step."""
+        return nullcontext() if self._is_mirrored() else super()._stepping(step)
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
         jit_compile = self.jit_compile
@@ -104,6 +109,7 @@ outside_trace = tf.init_scope
 fused = fusing.fused
 by_rows = base.unchanged
 matmul = keras.ops.matmul
+attend = base.attend
 repeated = fusing.repeated
 depthwise_conv = base.depthwise_conv
 repeatable_draws = base.repeatable_draws
@@ -118,6 +124,10 @@ def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
         variable.value.scatter_update(tf.IndexedSlices(rows, indices))
     else:  # In a stateless scope the value is a plain tensor.
         variable.assign(tf.tensor_scatter_nd_update(variable.value, indices[:, None], rows))
+
+
+def add_to_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
+    variable.value.scatter_add(tf.IndexedSlices(rows, indices))
 
 
 def compiling_for_cpu() -> bool:

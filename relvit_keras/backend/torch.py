@@ -84,6 +84,7 @@ def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
 
 Devices = base.OneDevice
 fused = by_rows = base.unchanged
+attend = base.attend
 repeated = base.repeated
 outside_trace = nullcontext
 
@@ -114,6 +115,11 @@ def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
             variable.value.index_copy_(0, indices.long(), rows)
     else:  # In a stateless scope the value is the caller's tensor.
         variable.assign(variable.value.index_copy(0, indices.long(), rows))
+
+
+def add_to_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
+    with torch.no_grad():
+        variable.value.index_add_(0, indices.long(), rows)
 
 
 def compiling_for_cpu() -> bool:

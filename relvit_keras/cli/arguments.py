@@ -65,6 +65,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     check.add_argument("table", metavar="TABLE", help=table_help)
     _add_settings(check, "model", "backbone", "image_size", "max_words", "parser", "seed")
     _add_settings(check, "aux", "queue_size", "dictionary_dtype")
+    _add_settings(check, "trainable_blocks", "epochs", "batch_size", "stored_views")
 
     train = command("train", "Train on a table, into a run folder.")
     train.add_argument("table", metavar="TABLE", help=table_help)

@@ -256,6 +256,13 @@ def check(report: Mapping[str, Any]) -> str:
             f"The frozen backbone's features of {store['images']:,} images will take "
             f"{store['bytes'] / 1e6:,.1f} MB of disk."
         )
+    if views := report.get("stored_views"):
+        parts.append(
+            f"The frozen blocks' output for {views['views']} views of each image will take about "
+            f"{views['bytes'] / 1e6:,.1f} MB of disk."
+            + " That is over half of what is free, so by default it is not stored."
+            * (not views["fits"])
+        )
     if size := report["dictionary"]:
         parts.append(
             f"With --aux relvit, the dictionary will take {'at most ' * size['at_most']}"

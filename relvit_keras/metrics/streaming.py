@@ -1,26 +1,34 @@
 """The scores as Keras metrics."""
 
+import math
 from typing import Any
 
 import keras
 from keras import ops
 
+from relvit_keras import backend
 from relvit_keras._typing import Tensor
+from relvit_keras.backend.deferring import Deferrable, present_step
 from relvit_keras.choices import ACTIVATIONS
 from relvit_keras.errors import require_choice
 from relvit_keras.losses.answers import require_scores
 
 _BINS = 2048
 _SPAN = 5.0  # The bins are even in asinh(logit), out to this: logits of +-74.
+_MANY_CLASSES, _SAMPLED_CLASSES = 1000, 250
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
-class MeanAveragePrecision(keras.metrics.Metric):
+class MeanAveragePrecision(Deferrable):
     """mAP in percent, from logits, for `compile(metrics=...)`.
 
     It counts positives and negatives in bins, so its state has a fixed size and compiles under
     XLA. Logits in one bin (0.005 wide at 0, 0.025 at 5) tie, so it can differ slightly from
     `mean_average_precision`. A class with no positive is left out of the mean.
+
+    With over 1,000 classes, this package's models read it once at the end of an epoch, so it is not
+    in a batch's logs. Its figure for the training rows is then that of about 250 evenly spaced
+    classes. Validation always counts every class.
 
     Args:
         num_classes: The model's outputs.
@@ -40,31 +48,35 @@ class MeanAveragePrecision(keras.metrics.Metric):
         require_choice("activation", activation, ACTIVATIONS)
         self.activation = activation
         self._direction = "up"  # Tells `EarlyStopping` and `ModelCheckpoint` that more is better.
-        self.num_classes = num_classes
+        self.num_classes, self.is_costly = num_classes, num_classes > _MANY_CLASSES
         self.counts = self.add_variable((num_classes * _BINS, 2), "zeros", name="counts")
 
     def update_state(
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> None:
+        step = present_step() if self.is_costly else None
+        stride = math.ceil(self.num_classes / _SAMPLED_CLASSES) if step == "train" else 1
         logits = ops.stop_gradient(ops.cast(y_pred, "float32"))
+        logits = (ops.softmax(logits) if self.activation == "softmax" else logits)[:, ::stride]
         if self.activation != "sigmoid":
-            chances = ops.softmax(logits) if self.activation == "softmax" else logits
-            logits = ops.log(ops.maximum(chances, 1e-30) / ops.maximum(1 - chances, 1e-30))
+            logits = ops.log(ops.maximum(logits, 1e-30) / ops.maximum(1 - logits, 1e-30))
         rank = (1 - ops.arcsinh(logits) / _SPAN) / 2 * _BINS  # The best scores come first.
         bins = ops.clip(ops.cast(ops.clip(rank, 0, _BINS), "int32"), 0, _BINS - 1)
-        bins += ops.arange(self.num_classes, dtype="int32") * _BINS
+        bins += ops.arange(0, self.num_classes, stride, dtype="int32") * _BINS
 
-        positive = ops.cast(y_true, self.dtype)
+        positive = ops.cast(y_true, self.dtype)[:, ::stride]
         added = ops.stack([positive, ops.ones_like(positive)], axis=-1)
         if sample_weight is not None:
             added *= ops.reshape(ops.cast(sample_weight, self.dtype), (-1, 1, 1))
-        self.counts.assign_add(
-            ops.segment_sum(
-                ops.reshape(added, (-1, 2)), ops.reshape(bins, (-1,)), self.num_classes * _BINS
-            )
-        )
+        bins, added = ops.reshape(bins, (-1,)), ops.reshape(added, (-1, 2))
+        if step:
+            backend.add_to_rows(self.counts, bins, added)
+        else:
+            self.counts.assign_add(ops.segment_sum(added, bins, self.num_classes * _BINS))
 
     def result(self) -> Tensor:
+        if self.is_costly and present_step():
+            return ops.zeros((), self.dtype)  # The model leaves it out of the step's logs.
         counts = ops.reshape(self.counts, (self.num_classes, _BINS, 2))
         found, seen = ops.unstack(ops.cumsum(counts, axis=1), axis=-1)
         area = ops.sum(counts[..., 0] * ops.divide_no_nan(found, seen), axis=1)

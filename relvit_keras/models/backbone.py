@@ -10,6 +10,7 @@ from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.fine_tuning import mark_backbone
 from relvit_keras.backend.internals import all_layers
 from relvit_keras.layers.tokens import as_tokens
+from relvit_keras.models.transformer import as_transformer
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -48,6 +49,8 @@ class Backbone(keras.Model):
         self.prefix_tokens = prefix_tokens
         self.image_size = image_size
         self._source: str | None = None  # The name that `from_preset` was given.
+        # Where the tokens that it is given were taken, though more may have been unfrozen since.
+        self._cut = 0
         if image_size:
             self.build((None, image_size, image_size, 3))
 
@@ -59,13 +62,52 @@ class Backbone(keras.Model):
     def call(
         self, images: Tensor, with_class_token: bool = False, training: bool | None = None
     ) -> Tensor:
-        mean, std = (ops.array(list(values), "float32") for values in (self.mean, self.std))
-        normalized = (ops.cast(images, "float32") / 255 - mean) / std
-        declared = self.extractor.input if isinstance(self.extractor, keras.Function) else None
-        inputs = keras.tree.map_structure(lambda _: normalized, declared)  # DINOv2 takes a dict.
-        tokens = as_tokens(self.extractor(inputs, training=training))
+        transformer = as_transformer(self.extractor)
+        if transformer and transformer.takes_tokens(images):
+            start = self._cut or transformer.frozen_depth()
+            tokens = transformer.end(transformer.through(images, start))
+        elif transformer and transformer.takes_pixels(images):
+            tokens = transformer.end(
+                transformer.through(transformer.embed(self._normalized(images)))
+            )
+        else:
+            declared = self.extractor.input if isinstance(self.extractor, keras.Function) else None
+            normalized = self._normalized(images)
+            inputs = keras.tree.map_structure(lambda _: normalized, declared)  # It may be a dict.
+            tokens = as_tokens(self.extractor(inputs, training=training))
         patches = tokens[:, self.prefix_tokens :]
         return (tokens[:, 0], patches) if with_class_token else patches
+
+    def compute_output_spec(
+        self, images: Tensor, with_class_token: bool = False, training: bool | None = None
+    ) -> Any:
+        """Keras would trace the whole of a transformer, each time that a model asks."""
+        transformer = as_transformer(self.extractor)
+        if not transformer or not (
+            transformer.takes_tokens(images) or transformer.takes_pixels(images)
+        ):
+            return super().compute_output_spec(images, with_class_token, training)
+        rows, (count, width) = images.shape[0], transformer.token_shape
+        count += transformer.added_tokens - self.prefix_tokens
+        patches = keras.KerasTensor((rows, count, width), self.compute_dtype)
+        summary = keras.KerasTensor((rows, width), self.compute_dtype)
+        return (summary, patches) if with_class_token else patches
+
+    def _normalized(self, images: Tensor) -> Tensor:
+        mean, std = (ops.array(list(values), "float32") for values in (self.mean, self.std))
+        return (ops.cast(images, "float32") / 255 - mean) / std
+
+    def _frozen_depth(self) -> int:
+        """How many blocks `_frozen_output` would run. With 0 there is no such output."""
+        transformer = as_transformer(self.extractor)
+        return transformer.frozen_depth() if transformer else 0
+
+    def _frozen_output(self, images: Tensor) -> Tensor:
+        """The tokens before the first block that trains. `call` takes these in place of pixels."""
+        transformer = as_transformer(self.extractor)
+        assert transformer
+        self._cut = transformer.frozen_depth()
+        return transformer.through(transformer.embed(self._normalized(images)), stop=self._cut)
 
     def save_own_variables(self, store: Any) -> None:
         # KerasHub's DINOv2 trains one table of positions and reloads from another. Its own test
@@ -99,3 +141,25 @@ class Backbone(keras.Model):
         for layer, trainable in zip(all_layers(backbone.extractor), flags, strict=True):
             layer.trainable = trainable
         return backbone
+
+
+class FrozenBlocks(keras.Model):
+    """A backbone's frozen first blocks as a model of their own, whose output can be stored."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(autocast=False)
+        transformer = as_transformer(backbone.extractor)
+        assert transformer
+        self.backbone, self.token_shape = backbone, transformer.token_shape
+        backbone._cut = depth = transformer.frozen_depth()
+        self._frozen = [transformer.stem, *(block.layer for block in transformer.blocks[:depth])]
+        self.built = True
+
+    def call(self, images: Tensor) -> Tensor:
+        return ops.cast(self.backbone._frozen_output(images), "float32")
+
+    def frozen_weights(self) -> list[keras.Variable]:
+        return [weight for layer in self._frozen for weight in layer.weights]
+
+    def get_config(self) -> dict[str, Any]:
+        return self.backbone.get_config()

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import keras
+from keras import ops
 from keras.layers import TorchModuleWrapper
 
 from relvit_keras import backend
@@ -21,6 +22,8 @@ from relvit_keras.models.schedule import AdaptiveSchedule, Planner, TeacherWatch
 
 # A backbone may have been frozen since it trained, and its file must still open.
 _reopening = ContextVar("reopening", default=False)
+# From `call` to `compute_loss`: a batch's views, and the frozen blocks' output for them.
+_view_tokens: ContextVar[tuple[Any, Any]] = ContextVar("view_tokens", default=(None, None))
 
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
@@ -186,7 +189,22 @@ class RelViT(backend.Steps):
             # A model that predicted before it trained only now learns the size of the views.
             with backend.outside_trace():
                 dictionary.build(self._tokens_shape(tuple(batch["views"].shape[2:])))
+        if training and self.auxiliary is not None:
+            batch = self._through_frozen_blocks(batch)
         return self.task_model(wrapping.pick(_for_task(batch), self._task_keys), training=training)
+
+    def _through_frozen_blocks(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The image and both views in one pass. The views' tokens wait for `compute_loss`."""
+        image, views = batch.get("image"), batch.get("views")
+        if image is None or views is None or len(image.shape) != 4:
+            return batch
+        backbone = wrapping.backbone_that_takes_tokens(self)
+        if backbone is not self._backbone() or tuple(views.shape[1:]) != (2, *image.shape[1:]):
+            return batch
+        parts = [ops.cast(part, "float32") for part in (image, views[:, 0], views[:, 1])]
+        tokens = ops.split(ops.stop_gradient(backbone._frozen_output(ops.concatenate(parts))), 3)
+        _view_tokens.set((views, ops.stack(tokens[1:], axis=1)))
+        return {**batch, "image": tokens[0]}
 
     def compute_loss(
         self,
@@ -203,6 +221,9 @@ class RelViT(backend.Steps):
         if not training or self.auxiliary is None:
             return task_loss
         views, concepts = self._training_inputs(_as_batch(x))
+        pixels, tokens = _view_tokens.get()
+        _view_tokens.set((None, None))
+        views = tokens if pixels is views else views
         divisor = backend.devices.loss_divisor()
         self._task_loss_tracker.update_state(task_loss * divisor)
         parts = accumulated_parts(getattr(self, "optimizer", None))
@@ -266,7 +287,8 @@ class RelViT(backend.Steps):
             )
 
     def _training_inputs(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-        needed = {"views": ("(B, 2, H, W, 3)", 5)}
+        are_tokens = len(getattr(batch.get("image"), "shape", ())) == 3
+        needed = {"views": ("(B, 2, H, W, 3)", 4 if are_tokens else 5)}
         if self.auxiliary.dictionary is not None:
             needed["concepts"] = ("(B, M)", 2)
         for key, (shape, rank) in needed.items():

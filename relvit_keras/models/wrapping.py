@@ -10,6 +10,7 @@ from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.errors import InputError
 from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.files import own_classes
 
 
 def wrappers_and_task(model: keras.Model) -> list[keras.Model]:
@@ -34,6 +35,17 @@ def stored_input_makers(task_model: keras.Model) -> dict[str, Any]:
     backbone = task_model.backbone if isinstance(task_model, backend.Steps) else None
     parts = {"features": backbone, "word_vectors": text_encoder_of(task_model)}
     return {key: part for key, part in parts.items() if part and not part.trainable_weights}
+
+
+def backbone_that_takes_tokens(model: keras.Model) -> Any:
+    """The backbone, if its frozen blocks' output can stand in for the pixels in a batch.
+
+    It can only where the pixels go straight to the backbone, as no layer of a user's promises.
+    """
+    task_model = unwrapped(model)
+    backbone = task_model.backbone if isinstance(task_model, backend.Steps) else None
+    takes_tokens = isinstance(backbone, Backbone) and backbone._frozen_depth() > 0
+    return backbone if takes_tokens and not own_classes(model) else None
 
 
 def backbone_path(

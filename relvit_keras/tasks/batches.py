@@ -8,6 +8,7 @@ from relvit_keras.choices import require_known_augmentations
 from relvit_keras.data.batching.examples import Examples
 from relvit_keras.data.stores.features import FeatureStore
 from relvit_keras.data.stores.regions import RegionStore
+from relvit_keras.data.stores.views import StoredViews
 from relvit_keras.data.tables.records import TRAIN, Table
 from relvit_keras.errors import require_positive
 from relvit_keras.language.encoder import QuestionEncoder
@@ -28,7 +29,7 @@ def batches(
     labels: Sequence[str] | None = None,
     encoder: QuestionEncoder | None = None,
     text_encoder: "TextEncoder | None" = None,
-    features: FeatureStore | RegionStore | None = None,
+    features: FeatureStore | RegionStore | StoredViews | None = None,
     training: bool | None = None,
     views: bool = True,
     view_size: int | None = None,
@@ -81,9 +82,11 @@ def batches(
         table = replace(table, outputs=tuple(labels))
     task = task_of(table)
     training = split == TRAIN if training is None else training
+    stored, features = (features, None) if isinstance(features, StoredViews) else (None, features)
     view_size = (view_size or image_size) if training and views and not features else None
     framing = task.choose_framing(framing)
-    examples = Examples(table, table.rows(split), image_size, view_size, framing, skip, seed)
+    rows = table.rows(split)
+    examples = Examples(table, rows, image_size, view_size, framing, skip, seed, stored)
     return stream(
         examples,
         task.reader(examples, encoder, text_encoder, features, training, jitter),

@@ -50,10 +50,14 @@ def reader(
 
     def read(epoch: int, place: int, index: int) -> Example:
         path = rows[index].image
-        visual = {"image": pixels(path)} if features is None else {"features": features[path]}
+        if features is not None:
+            visual = {"features": features[path]}
+        else:
+            visual = (
+                examples.stored_image(epoch, index) if examples.stored else {"image": pixels(path)}
+            )
         words = {key: values[index] for key, values in text.items()}
-        picture = examples.open(index) if examples.view_size else None
-        return visual | words | shared(epoch, place, index, picture)
+        return visual | words | shared(epoch, place, index, None)
 
     return read
 

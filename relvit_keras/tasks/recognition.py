@@ -43,6 +43,7 @@ class Recognition(Task):
     name = RECOGNITION
     default_model, default_framing = "classifier", "crop"
     is_guided = False  # On validation pairs it gained nothing, and took nearly twice as long.
+    augments_image = True
     takes = "takes no questions"
     activation = "sigmoid"
     metric, metric_title, class_metric_title = "map", "mAP", "average precision"
@@ -115,23 +116,22 @@ class Recognition(Task):
             raise InputError(f"{examples.table.source} holds no questions, so it takes no encoder")
         shared, size, framing = examples.shared(), examples.image_size, examples.framing
 
-        def stored(epoch: int, place: int, index: int) -> Example:
-            return {"features": features[examples.rows[index].image]} | shared(
-                epoch, place, index, None
-            )
-
         if features is not None:
             features.require(row.image for row in examples.rows)
-            return stored
 
         def read(epoch: int, place: int, index: int) -> Example:
-            picture = examples.open(index)
-            if training:
-                seed = (examples.seed, epoch, place, 1)
+            picture = None
+            if features is not None:
+                visual = {"features": features[examples.rows[index].image]}
+            elif examples.stored:
+                visual = examples.stored_image(epoch, index)
+            elif training:
+                picture, seed = examples.open(index), (examples.seed, epoch, place, 1)
                 image = training_image(picture, size, seed, framing, examples.skip, jitter)
+                visual = {"image": image}
             else:
-                image = prepare_image(picture, size, framing)
-            return {"image": image} | shared(epoch, place, index, picture)
+                visual = {"image": prepare_image(examples.open(index), size, framing)}
+            return visual | shared(epoch, place, index, picture)
 
         return read
 

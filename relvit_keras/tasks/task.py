@@ -29,6 +29,7 @@ class Task(ABC):
     Attributes:
         name: As the table of models has it.
         is_guided: Whether RelViT guides a trainable backbone unasked.
+        augments_image: Whether the task's loss sees an image changed at random.
         takes: Ends "a model that ...", in the refusal of another task's query.
         activation: What makes scores of the logits, unless a model or its loss says otherwise.
         metric: The key of the score that chooses an epoch.
@@ -40,6 +41,7 @@ class Task(ABC):
     default_model: ClassVar[str]
     default_framing: ClassVar[str]
     is_guided: ClassVar[bool] = True
+    augments_image: ClassVar[bool] = False
     takes: ClassVar[str]
     activation: ClassVar[str]
     metric: ClassVar[str]

@@ -1,8 +1,10 @@
 """One run in training. `train`, the commands, the studies and the recipes all go through this."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +14,12 @@ import keras
 from relvit_keras import backend
 from relvit_keras.backend.base import accumulated_parts, readers_errors
 from relvit_keras.data.batching import pipeline
+from relvit_keras.data.stores.views import StoredViews
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
+from relvit_keras.models.backbone import FrozenBlocks
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.batches import batches
@@ -25,7 +29,9 @@ from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.description import Description
 from relvit_keras.training.distribution import distribute
 from relvit_keras.training.recorder import RunRecorder
+from relvit_keras.training.storing import RunStore, fits_the_disk, views_that_pay
 
+_log = logging.getLogger(__name__)
 _SHARED_WITH_BATCHES = (
     "image_size", "batch_size", "view_size", "framing", "balance", "accumulate", "seed",
 )  # fmt: skip
@@ -104,6 +110,7 @@ class Experiment:
         backbone: keras.Layer | str | None = None,
         encoder: QuestionEncoder | None = None,
         jitter: bool = False,
+        store_views: bool = False,
     ) -> tuple[Any, Any]:
         """Check the model against the settings, and return its training and validation batches.
 
@@ -115,6 +122,9 @@ class Experiment:
             backbone: Of your own model, as for `RelViT`, unless that already knows it.
             encoder: For your own question model, what makes its `"question"` and `"layout"`.
             jitter: As for `data.batches`.
+            store_views: Where it pays, let `"image"` and `"views"` hold the stored output of the
+                backbone's frozen blocks in place of pixels, as `relvit train` does. If the setting
+                `stored_views` is given, that decides.
         """
         recorder, table = self._recorder, self._table
         if self.finished:
@@ -122,29 +132,29 @@ class Experiment:
         task_model = wrapping.unwrapped(model)
         encoder = task_of(table).encoder_of(task_model, encoder)
         recorder._hints = {"named_backbone": backbone, "named_encoder": encoder}
-        description = Description(model, table, self._given, backbone, encoder)
+        asked = self._given.stored_views or 0
+        description = Description(model, table, self._given, backbone, encoder, stored_views=asked)
         if not recorder._is_trusted:
             self.settings = description.settings()
         self._require_suited(description)
 
         settings = self.settings
-        self._restore_frozen_parts(task_model)
+        self._restore_frozen_parts(wrapping.stored_input_makers(task_model).values())
+        features = source_of(settings).training_features(task_model, table)
+        for_train, for_val = self._stored_views(model, jitter, store_views) or (features, features)
         shared = {name: getattr(settings, name) for name in _SHARED_WITH_BATCHES}
-        shared |= {
-            "encoder": encoder,
-            "text_encoder": wrapping.text_encoder_of(task_model),
-            "features": source_of(settings).training_features(task_model, table),
-        }
+        shared |= {"encoder": encoder, "text_encoder": wrapping.text_encoder_of(task_model)}
         train = batches(
             table,
             TRAIN,
+            features=for_train,
             views=settings.aux != "none",
             jitter=jitter,
             skip=settings.skip_augmentations,
             epochs=recorder.epochs or [0],  # Keras looks at a batch even if it trains on none.
             **shared,
         )
-        val = batches(table, VAL, **shared) if table.val_split else None
+        val = batches(table, VAL, features=for_val, **shared) if table.val_split else None
         recorder._start = partial(self._start, model, val)
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
@@ -174,12 +184,39 @@ class Experiment:
             raise InputError("use an Experiment in a `with` block")
         return self._entered
 
-    def _restore_frozen_parts(self, task_model: keras.Model) -> None:
+    def _stored_views(
+        self, model: keras.Model, jitter: bool, where_it_pays: bool
+    ) -> tuple[StoredViews, StoredViews] | None:
+        """For training and for validation, if the run has them. It settles `stored_views`."""
+        folder, count = RunFolder(Path(self._folder)), self._given.stored_views
+        if count is None and folder.has_progress:
+            count = folder.read_manifest().settings.stored_views or 0
+        backbone = wrapping.backbone_that_takes_tokens(model)
+        if count and not backbone:
+            raise InputError(
+                "stored_views needs one of this package's models, on a DINOv2, ViT or SigLIP whose "
+                "first blocks are frozen and whose last ones train"
+            )
+        is_free, store = count is None, None
+        if count is None:
+            count = views_that_pay(self.settings) if where_it_pays and backbone else 0
+        if count:
+            self._restore_frozen_parts([backbone])
+            store = RunStore(FrozenBlocks(backbone), self._table, self.settings, count, jitter)
+            fits = backend.devices.from_all_hosts(fits_the_disk(store.unwritten_bytes))
+            if is_free and not all(fits):
+                _log.info("The disk has too little room to store views, so they are drawn anew.")
+                count, store = 0, None
+        self.settings = replace(self.settings, stored_views=count)
+        self._recorder._hints["stored_views"] = count
+        return store and store.filled()
+
+    def _restore_frozen_parts(self, parts: Iterable[keras.Layer]) -> None:
         """Their outputs are stored before `fit` restores the rest, and new ones may be others."""
         if not (path := RunFolder(Path(self._folder)).checkpoint).exists():
             return
         size = self.settings.image_size
-        for part in wrapping.stored_input_makers(task_model).values():
+        for part in parts:
             if not part.built:
                 part(keras.KerasTensor((None, size, size, 3)))
             restore_part(path, part)
@@ -237,7 +274,7 @@ class Experiment:
 
 def fit(experiment: Experiment, model: keras.Model, callbacks: Iterable[Any], **hints: Any) -> None:
     """The package's only call of `fit`. `hints` are for `Experiment.batches`."""
-    train, val = experiment.batches(model, **hints)
+    train, val = experiment.batches(model, store_views=True, **hints)
     model.fit(train, validation_data=val, **experiment.fit_arguments(callbacks))
 
 

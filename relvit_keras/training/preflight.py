@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from relvit_keras.backbones.families import token_shape
+from relvit_keras._typing import Filled
+from relvit_keras.backbones.families import separable_blocks, token_shape
 from relvit_keras.data.tables.checks import count_labels, require_class_count, require_trainable
 from relvit_keras.data.tables.reading import load_table
 from relvit_keras.data.tables.records import TRAIN, Table
@@ -15,6 +16,7 @@ from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.sources import StoredEmbeddings, StoredFeatures, source_of
 from relvit_keras.tasks.tables import table_warnings
+from relvit_keras.training.storing import fits_the_disk, store_bytes, stored_images, views_that_pay
 
 
 def require_room(table: Table, settings: Settings, shape: tuple[int, int] | None) -> None:
@@ -37,6 +39,7 @@ def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any
         "counts": {},
         "dictionary": None,
         "stored_features": None,
+        "stored_views": None,
         "warnings": [],
         "problems": [],
     }
@@ -92,4 +95,14 @@ def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any
             pooling = settings.pooling or ("class" if settings.head == "text" else "class+mean")
             vectors = len(pooling.split("+"))
             report["stored_features"] = {"images": images, "bytes": images * vectors * channels * 4}
+        elif not report["problems"]:
+            report["stored_views"] = _stored_views(table, settings, shape)
     return report
+
+
+def _stored_views(table: Table, settings: Filled, shape: tuple[int, int]) -> dict[str, Any] | None:
+    count = views_that_pay(settings) if settings.stored_views is None else settings.stored_views
+    if not (count and 0 < (settings.trainable_blocks or 0) < separable_blocks(settings.backbone)):
+        return None
+    size = store_bytes(stored_images(table, settings, count), shape)
+    return {"views": count, "bytes": size, "fits": fits_the_disk(size)}

@@ -141,10 +141,10 @@ class RunRecorder(FitWatcher):
         """Outputs that were stored from other weights would train a head that fits no model."""
         makers = stored_input_makers(unwrapped(self.model))
         used = {name: part for name, part in makers.items() if name in self._input_names}
-        before = {name: weights_digest(part) for name, part in used.items()}
+        before = {name: weights_digest(part.weights) for name, part in used.items()}
         checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
         for name, part in used.items():
-            if weights_digest(part) != before[name]:
+            if weights_digest(part.weights) != before[name]:
                 raise InputError(
                     f"the batches hold {name!r} from other weights than {self._folder.path} began "
                     "with. Take the batches from Experiment.batches, which uses the run's own"

@@ -1,11 +1,14 @@
 import json
 
+import keras
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from relvit_keras.metrics import MeanAveragePrecision, average_precision, mean_average_precision
 from relvit_keras.metrics.exact import summarize
+from relvit_keras.models import InteractionClassifier
+from tests.helpers import to_numpy
 
 # Class 0 has its positives first and third, class 1 has none, and class 2 has one, second.
 TARGETS = np.array([[1, 0, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]], bool)
@@ -67,3 +70,28 @@ def test_the_metric_ranks_by_the_scores(activation):
     metric = MeanAveragePrecision(4, activation=activation)
     metric.update_state(targets, logits if activation == "softmax" else scores)
     assert float(metric.result()) == pytest.approx(mean_average_precision(targets, scores), abs=0.2)
+
+
+def test_with_many_classes_it_is_read_once_an_epoch():
+    rng, classes = np.random.default_rng(0), 1200
+    targets = np.float32(rng.random((24, classes)) < 0.1)
+    features = np.float32(rng.normal(size=(24, 4)))
+    backbone = keras.Sequential([keras.Input((2, 2, 3)), keras.layers.Dense(4)])
+    model = InteractionClassifier(backbone, list(map(str, range(classes))))
+    model.build({"features": (None, 4)})
+    model.scorer.dense.kernel.assign(rng.normal(size=(4, classes)))
+    backbone.trainable = False
+    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[MeanAveragePrecision(classes)])
+    inputs, batches = {"features": features}, []
+    logits = to_numpy(model(inputs))
+    whole, sampled = (mean_average_precision(targets[:, ::n], logits[:, ::n]) for n in (1, 5))
+    assert abs(whole - sampled) > 0.3
+
+    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: batches.append(logs))
+    options = {"validation_data": (inputs, targets), "callbacks": [watch], "verbose": 0}
+    history = model.fit(inputs, targets, 8, epochs=2, **options).history
+    assert history["map"] == pytest.approx([sampled] * 2, abs=0.1)
+    assert history["val_map"] == pytest.approx([whole] * 2, abs=0.1)
+    assert {key for logs in batches for key in logs} == {"loss"}
+    model.reset_metrics()
+    assert model.test_on_batch(inputs, targets)[1] == pytest.approx(whole, abs=0.1)

@@ -5,7 +5,8 @@ from typing import Any
 from keras import layers, ops
 
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backbones.pvt.parts import LayerNorm, build_all, conv, dense, project
+from relvit_keras.backbones.pvt.parts import LayerNorm, build_all, conv, dense
+from relvit_keras.layers.arithmetic import project
 
 
 class ReducedAttention(layers.Layer):

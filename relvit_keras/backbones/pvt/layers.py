@@ -9,7 +9,8 @@ from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backbones.pvt.attention import ReducedAttention
 from relvit_keras.backbones.pvt.depthwise import Depthwise3x3, convolve, pad
-from relvit_keras.backbones.pvt.parts import LayerNorm, build_all, conv, dense, project
+from relvit_keras.backbones.pvt.parts import LayerNorm, build_all, conv, dense
+from relvit_keras.layers.arithmetic import project
 
 
 class PatchEmbedding(layers.Layer):

@@ -32,6 +32,9 @@ class SigLIP(Family):
         require_multiple(name, image_size, sizes["patch_size"])
         return (image_size // sizes["patch_size"]) ** 2, sizes["hidden_size"]
 
+    def separable_blocks(self, config: Config) -> int:
+        return tower_config(config, "vision")["num_hidden_layers"] if is_siglip(config) else 0
+
     def holds(self, extractor: Any) -> bool:
         return type(extractor).__name__ == "SigLIPTokens"
 

@@ -34,6 +34,10 @@ class SigLIPTokens(keras.Model):
         x = ops.reshape(self.encoder.embedding(images), (-1, count - 1, width))
         for block in self.encoder.encoder_layers:
             x = block(x, training=training)
+        return self.end(x)
+
+    def end(self, x: Tensor) -> Tensor:
+        """All that follows the blocks."""
         tokens = self.encoder.post_layer_norm(x)
         return ops.concatenate([self.encoder.head(tokens)[:, None], tokens], axis=1)
 

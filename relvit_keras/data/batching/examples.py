@@ -10,6 +10,7 @@ from PIL import Image
 
 from relvit_keras.data.images.decoding import open_image
 from relvit_keras.data.images.views import two_views
+from relvit_keras.data.stores.views import StoredViews
 from relvit_keras.data.tables.records import Record, Table, locate
 from relvit_keras.errors import InputError
 
@@ -21,7 +22,10 @@ Reader = Callable[[int, int, int], Example]
 
 @dataclass(frozen=True)
 class Examples:
-    """Some rows of a table, for a task to read. With no `view_size` there are no views."""
+    """Some rows of a table, for a task to read. With no `view_size` there are no views.
+
+    With `stored`, the frozen blocks' output stands in for the image and the views.
+    """
 
     table: Table
     rows: Sequence[Record]
@@ -30,9 +34,10 @@ class Examples:
     framing: str
     skip: Collection[str]
     seed: int
+    stored: StoredViews | None = None
 
     def shared(self) -> Callable[[int, int, int, Image.Image | None], Example]:
-        """Reads the target, and the views and concepts if they are wanted."""
+        """Reads the target, and any views and concepts. Give it the picture, if that is open."""
         column = {label: index for index, label in enumerate(self.table.labels)}
         concept_id = {concept: index for index, concept in enumerate(self.table.concepts)}
         most_concepts = max(1, *(len(row.concepts) for row in self.rows))
@@ -42,15 +47,23 @@ class Examples:
             for label, score in row.credit.items():
                 if label in column:
                     target[column[label]] = score
-            if not self.view_size or picture is None:
+            if not self.view_size:
                 return {TARGET: target}
             concepts = np.full(most_concepts, -1, np.int32)
             concepts[: len(row.concepts)] = [concept_id[concept] for concept in row.concepts]
             seed = (self.seed, epoch, place, 2)
-            views = two_views(picture, self.view_size, seed, self.skip)
+            if self.stored:
+                views = self.stored.two_views(row.image, seed)
+            else:
+                views = two_views(picture or self.open(index), self.view_size, seed, self.skip)
             return {TARGET: target, "views": views, "concepts": concepts}
 
         return read
+
+    def stored_image(self, epoch: int, index: int) -> Example:
+        """Each row takes its draws in turn, and the rows of an epoch are at different turns."""
+        assert self.stored
+        return {"image": self.stored.image(self.rows[index].image, self.seed + epoch + index)}
 
     def open(self, index: int) -> Image.Image:
         row = self.rows[index]

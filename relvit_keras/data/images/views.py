@@ -49,7 +49,7 @@ def two_views(
     picture: Image.Image, size: int, seed: int | Sequence[int] | None, skip: Collection[str]
 ) -> NDArray[np.uint8]:
     rng = np.random.default_rng(seed)
-    return np.stack([_view(picture, size, rng, skip) for _ in range(2)])
+    return np.stack([random_view(picture, size, rng, skip) for _ in range(2)])
 
 
 def training_image(
@@ -72,7 +72,7 @@ def training_image(
     return prepare_image(_flip(picture, rng, skip), size, framing)
 
 
-def _view(
+def random_view(
     picture: Image.Image, size: int, rng: np.random.Generator, skip: Collection[str]
 ) -> NDArray[np.uint8]:
     box = None if "crop" in skip else _random_box(picture, rng)

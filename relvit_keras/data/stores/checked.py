@@ -33,12 +33,12 @@ class CheckedRows:
         rows = progress(range(self._count), "Checking stored features")
         return [row for row in rows if row >= len(stored) or stored[row] != _checksum(array[row])]
 
-    def write(self, start: int, rows: NDArray[np.float32]) -> None:
+    def write(self, start: int, rows: NDArray[Any]) -> None:
         shape = self._count, *rows.shape[1:]
         if (array := self._opened()) is None or array.shape != shape:
             self._checksums.write_bytes(b"")
             self._path.unlink(missing_ok=True)  # Another process may have it mapped.
-            array = np.lib.format.open_memmap(self._path, "w+", np.float32, shape)
+            array = np.lib.format.open_memmap(self._path, "w+", rows.dtype, shape)
         # Written as a file: through the map, a full disk would kill the process with no message.
         _write_at(self._path, array.offset + start * rows[0].nbytes, rows)
         checksums = np.array([_checksum(row) for row in rows], _CHECKSUM)
@@ -59,7 +59,7 @@ class CheckedRows:
         self._checksums.write_bytes(np.array(checksums, _CHECKSUM).tobytes())
 
 
-def _checksum(row: NDArray[np.float32]) -> int:
+def _checksum(row: NDArray[Any]) -> int:
     """Never 0, which is what a hole in the file of checksums reads as."""
     return zlib.crc32(row.tobytes()) or 1
 

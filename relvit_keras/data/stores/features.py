@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import keras
 
 _FORMAT_VERSION = 1
-_BATCH_SIZE = 32
+BATCH_SIZE = 32
 _ONLY_NAMES = (
     "name", "source", "shared_object_id", "inbound_nodes", "input_layers", "output_layers",
 )  # fmt: skip
@@ -95,29 +95,39 @@ def _locate(
     backbone: "keras.Model", table: Table, image_size: int, splits: Sequence[str], framing: str
 ) -> tuple[Path, list[str], dict[str, int]]:
     """The store's folder, the image for each of its rows, and each image's row."""
+    distinct, rows = distinct_images(table, splits)
+    parts = [_FORMAT_VERSION, image_size, framing, list(distinct), plain_config(backbone)]
+    key = weights_digest(backbone.weights, json.dumps(parts).encode()).hex()[:24]
+    return cache_folder(f"features/{key}"), list(distinct.values()), rows
+
+
+def distinct_images(table: Table, splits: Sequence[str]) -> tuple[dict[str, str], dict[str, int]]:
+    """A path for each digest of a file, in the order of a store's rows; and each path's row."""
     contents = digests(row.image for split in splits for row in table.rows(split))
     distinct = dict(sorted((content, path) for path, content in contents.items()))
-    folder = cache_folder(f"features/{_key(backbone, image_size, framing, list(distinct))}")
     rows = {content: row for row, content in enumerate(distinct)}
-    return folder, list(distinct.values()), {path: rows[contents[path]] for path in contents}
+    return distinct, {path: rows[contents[path]] for path in contents}
 
 
-def _key(backbone: "keras.Model", image_size: int, framing: str, contents: list[str]) -> str:
-    """Weights, and whatever else shapes the output, but not the layers' generated names."""
+def plain_config(model: "keras.Model") -> Any:
+    """What shapes the output besides the weights, without the layers' generated names."""
 
     def plain(config: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in config.items() if key not in _ONLY_NAMES}
 
-    config = json.loads(json.dumps(backbone.get_config(), default=str), object_hook=plain)
-    parts = [_FORMAT_VERSION, image_size, framing, contents, config]
-    return weights_digest(backbone, json.dumps(parts).encode()).hex()[:24]
+    return json.loads(json.dumps(model.get_config(), default=str), object_hook=plain)
 
 
-def weights_digest(model: "keras.Model", prefix: bytes = b"") -> bytes:
+def weights_digest(weights: Iterable["keras.Variable"], prefix: bytes = b"") -> bytes:
     digest = hashlib.sha256(prefix)
-    for weight in model.weights:
+    for weight in weights:
         digest.update(weight.numpy().tobytes())
     return digest.digest()
+
+
+def lacking_batches(rows: CheckedRows) -> set[int]:
+    """The first row of each. Computed again among the same rows, a row comes out the same."""
+    return {row - row % BATCH_SIZE for row in rows.lacking()}
 
 
 def _fill(
@@ -126,7 +136,6 @@ def _fill(
     from relvit_keras import backend
 
     predict, rows = backend.devices.local_predictor(backbone), CheckedRows(folder, len(images))
-    starts = sorted({row - row % _BATCH_SIZE for row in rows.lacking()})
-    for start in progress(starts, "Storing features"):
-        pixels = prepare_images(images[start : start + _BATCH_SIZE], image_size, framing)
+    for start in progress(sorted(lacking_batches(rows)), "Storing features"):
+        pixels = prepare_images(images[start : start + BATCH_SIZE], image_size, framing)
         rows.write(start, np.asarray(predict(pixels), np.float32))

@@ -1,0 +1,145 @@
+"""A DINOv2, ViT or SigLIP as a stem, blocks and an end, which can run apart.
+
+The weights stay in KerasHub's layers, so files keep their form. The blocks' arithmetic is this
+package's, which is quicker to trace and to run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from relvit_keras import backend
+from relvit_keras._typing import Tensor
+from relvit_keras.backend.internals import all_layers
+from relvit_keras.layers.arithmetic import normalize
+
+
+class Block(NamedTuple):
+    """`x += attention(norm(x)) * scale`, and then likewise for two dense layers."""
+
+    layer: keras.Layer
+    norms: Sequence[Any]
+    attention: Any
+    mlp: Sequence[Any]
+    scales: Sequence[Any] = (None, None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        attention, (widen, narrow) = self.attention, self.mlp
+        normal = normalize(self.norms[0], x)
+        inward = attention.query_dense, attention.key_dense, attention.value_dense
+        heads = (-1, x.shape[1], attention.num_heads, attention.key_dim)
+        attended = backend.attend(*(ops.reshape(_dense(one, normal), heads) for one in inward))
+        attended = ops.reshape(attended, (-1, *x.shape[1:]))
+        x = _added(x, _dense(attention.output_dense, attended), self.scales[0])
+        hidden = widen.activation(_dense(widen, normalize(self.norms[1], x)))
+        return _added(x, _dense(narrow, hidden), self.scales[1])
+
+
+class Transformer(NamedTuple):
+    """`end(blocks(stem(images)))` is what the extractor gives.
+
+    Attributes:
+        token_shape: (tokens, channels) between two blocks.
+        added_tokens: By the end.
+    """
+
+    stem: keras.Layer
+    blocks: list[Block]
+    end: Callable[[Tensor], Tensor]
+    image_shape: tuple[int, ...]
+    token_shape: tuple[int, int]
+    added_tokens: int = 0
+
+    def takes_pixels(self, inputs: Tensor) -> bool:
+        return tuple(inputs.shape[1:]) == self.image_shape
+
+    def takes_tokens(self, inputs: Tensor) -> bool:
+        return tuple(inputs.shape[1:]) == self.token_shape
+
+    def embed(self, images: Tensor) -> Tensor:
+        return ops.reshape(self.stem(images), (-1, *self.token_shape))  # A trace loses the count.
+
+    def frozen_depth(self) -> int:
+        """How many blocks come before the first weight that trains; 0 if none of them trains."""
+        trains = [bool(block.layer.trainable_weights) for block in self.blocks]
+        return trains.index(True) if any(trains) and not self.stem.trainable_weights else 0
+
+    def through(self, x: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        for block in self.blocks[start:stop]:
+            x = block(x)
+        return x
+
+
+def as_transformer(extractor: Any) -> Transformer | None:
+    """None for another family, and for one that drops, is quantised or has other blocks."""
+    make = _FAMILIES.get(type(extractor).__name__)
+    if not make or not all(map(_is_plain, all_layers(extractor))):
+        return None
+    return make(extractor)
+
+
+def _dinov2(model: Any) -> Transformer:
+    blocks = [
+        Block(
+            one,
+            (one.norm1, one.norm2),
+            one.attention.attention,
+            (one.mlp.fc1, one.mlp.fc2),
+            (one.layer_scale1.lambda1, one.layer_scale2.lambda1),
+        )
+        for one in model.encoder.layers
+    ]
+    return Transformer(model.embeddings, blocks, model.layernorm, *_shapes(model))
+
+
+def _vit(model: Any) -> Transformer:
+    _, stem, encoder = model.layers
+    blocks = [
+        Block(
+            one, (one.layer_norm_1, one.layer_norm_2), one.mha, (one.mlp.dense_1, one.mlp.dense_2)
+        )
+        for one in encoder.encoder_layers
+    ]
+    return Transformer(stem, blocks, encoder.layer_norm, *_shapes(model))
+
+
+def _siglip(model: Any) -> Transformer:
+    encoder = model.encoder
+    blocks = [
+        Block(one, (one.layer_norm1, one.layer_norm2), one.self_attn, (one.mlp.fc1, one.mlp.fc2))
+        for one in encoder.encoder_layers
+    ]
+    shapes = tuple(encoder.image_shape), (encoder.embedding.num_positions, encoder.hidden_dim)
+    return Transformer(encoder.embedding, blocks, model.end, *shapes, added_tokens=1)
+
+
+def _shapes(model: Any) -> tuple[Any, Any]:
+    return tuple(model.image_shape), tuple(model.output.shape[1:])
+
+
+_FAMILIES = {"DINOV2Backbone": _dinov2, "ViTBackbone": _vit, "SigLIPTokens": _siglip}
+
+
+def _is_plain(layer: keras.Layer) -> bool:
+    kind = type(layer)
+    return (
+        kind.__module__.split(".")[0] in ("keras", "keras_hub", "relvit_keras")
+        and kind.__name__ != "DINOV2SwiGLUFFN"
+        and not (getattr(layer, "rate", 0) or layer.quantization_mode)
+        and getattr(layer, "data_format", "channels_last") == "channels_last"
+    )
+
+
+def _dense(layer: Any, x: Tensor) -> Tensor:
+    """A `Dense` without its activation, or one of attention's, with the heads side by side."""
+    kernel = ops.reshape(ops.cast(layer.kernel, x.dtype), (x.shape[-1], -1))
+    rows = backend.matmul(ops.reshape(x, (-1, x.shape[-1])), kernel)
+    if layer.bias is not None:
+        rows = rows + ops.reshape(ops.cast(layer.bias, x.dtype), (-1,))
+    return ops.reshape(rows, (-1, x.shape[1], kernel.shape[1]))
+
+
+def _added(x: Tensor, change: Tensor, scale: Any) -> Tensor:
+    return x + (change if scale is None else change * ops.cast(scale, x.dtype))

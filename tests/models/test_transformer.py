@@ -1,0 +1,62 @@
+"""The package's own arithmetic for a transformer's blocks, against KerasHub's."""
+
+import keras
+import keras_hub
+import numpy as np
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.transformer import as_transformer
+from tests.helpers import assert_all_close, random_batch, to_numpy, values
+
+
+class Opaque(keras.Model):
+    """Hides the family, so that KerasHub's layers run themselves."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, images):
+        return self.inner({"images": images})
+
+
+def dinov2(**options):
+    keras.utils.set_random_seed(0)
+    shapes = {"image_shape": (8, 8, 3), "position_embedding_shape": (8, 8, 3)}
+    model = keras_hub.models.DINOV2Backbone(
+        4, 2, 8, 2, 16, use_mask_token=False, **shapes | options
+    )
+    rng = np.random.default_rng(0)
+    model.set_weights([w + 0.2 * rng.normal(size=w.shape) for w in model.get_weights()])
+    model.embeddings.trainable = model.encoder.layers[0].trainable = False
+    return model
+
+
+def test_a_step_through_the_frozen_blocks_in_one_pass_is_the_same_step():
+    found = []
+    for wrap in (lambda model: model, Opaque):
+        backbone = Backbone(wrap(dinov2()), prefix_tokens=1, image_size=8)
+        keras.utils.set_random_seed(1)
+        model = rk.models.RelViT(rk.models.InteractionClassifier(backbone, list("abc")), 3, seed=0)
+        model.compile(keras.optimizers.SGD(0.01), rk.losses.InteractionLoss())
+        logs = model.train_on_batch(*random_batch())
+        found.append([logs, *values(backbone.trainable_weights)])
+    assert_all_close(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"use_swiglu_ffn": True}, {"dropout_rate": 0.5}])
+def test_other_blocks_are_left_to_keras_hub(options):
+    assert as_transformer(dinov2()) and not as_transformer(dinov2(**options))
+
+
+def test_lora_reaches_the_blocks():
+    model, images = dinov2(), random_batch()[0]["image"]
+    before = to_numpy(Backbone(model)(images))
+    query = model.encoder.layers[1].attention.attention.query_dense
+    query.enable_lora(2)
+    query.lora_kernel_b.assign(np.ones(query.lora_kernel_b.shape))
+    actual, expected = (to_numpy(Backbone(one)(images)) for one in (model, Opaque(model)))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert np.abs(actual - before).max() > 1e-2

@@ -1,0 +1,169 @@
+"""The frozen blocks' stored output, in place of pixels."""
+
+import json
+import shutil
+from collections import namedtuple
+
+import keras
+import numpy as np
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.data.images.decoding import open_image
+from relvit_keras.data.stores.features import distinct_images
+from relvit_keras.data.stores.views import Augmentation, Draw, ViewStore
+from relvit_keras.models.backbone import FrozenBlocks
+from relvit_keras.training import RunRecorder, storing
+from tests.backbones.checkpoints import save_checkpoint, transformers_tokens
+from tests.helpers import assert_same_checkpoint, to_numpy, train
+
+AUGMENTATION = Augmentation(32, "crop", (), False)
+
+
+@pytest.fixture(scope="module")
+def dinov2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dinov2")
+    return folder, save_checkpoint("dinov2", folder)
+
+
+@pytest.fixture(scope="module")
+def flags(dinov2):
+    return ["--backbone", dinov2[0], "--image-size", 32, "--epochs", 8, "--aux", "relvit"]
+
+
+@pytest.fixture(scope="module")
+def stored_run(scenes, flags, tmp_path_factory):
+    return train(scenes, tmp_path_factory.mktemp("runs") / "run", *flags)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELVIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/views"
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+
+
+def first_batch(scenes, dinov2, folder, may_store=True, kind=None, **given):
+    """And the setting `stored_views` that the experiment chose."""
+    table = rk.data.load_table(scenes)
+    settings = rk.training.Settings(**{"epochs": 8} | given)
+    backbone = rk.backbones.from_preset(dinov2[0], 32, 2)
+    model = (kind or rk.models.InteractionClassifier)(backbone, table.labels)
+    with rk.training.Experiment(folder, table, settings) as experiment:
+        batches, _ = experiment.batches(model, store_views=may_store)
+        return next(iter(batches))[0]["image"].numpy(), experiment.settings.stored_views
+
+
+def test_the_stored_tokens_lead_to_what_transformers_gives(scenes, dinov2, cache):
+    table, backbone = rk.data.load_table(scenes), rk.backbones.from_preset(dinov2[0], 32, 1)
+    draws = [Draw("whole"), Draw("image", 0), Draw("image", 1), Draw("view", 0)]
+    stored = ViewStore(FrozenBlocks(backbone), table, ["train"], AUGMENTATION).filled(draws)
+    content, path = list(distinct_images(table, ["train"])[0].items())[-1]
+    picture = open_image(path)
+    pixels = np.float32([AUGMENTATION.apply(draw, picture, content) for draw in draws])
+    tokens = np.stack([store[path] for store in (*stored.images, *stored.views)])
+    assert tokens.dtype == np.float16 and len({one.tobytes() for one in tokens}) == len(draws)
+
+    expected = transformers_tokens(dinov2[1], pixels)[:, 1:]
+    np.testing.assert_allclose(to_numpy(backbone(tokens)), expected, atol=1e-2)
+    backbone.extractor.encoder.layers[1].trainable = True  # As a callback might.
+    np.testing.assert_allclose(to_numpy(backbone(tokens)), expected, atol=1e-2)
+
+
+def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags, stored_run):
+    run = rk.load_run(stored_run)
+    assert run.settings.stored_views == 4
+    # The kept epoch's figure came from stored tokens, and this one comes from pixels.
+    history = json.loads((stored_run / "history.json").read_text())
+    best = max(logs["val_map"] for logs in history)
+    assert run.evaluate()["val"]["map"] == pytest.approx(best, abs=1)
+    size = relvit("check", scenes, *flags, "--json")["stored_views"]
+    assert size == {"views": 4, "bytes": (60 * 8 + 12) * 16 * 16 * 2, "fits": True}
+    assert relvit("check", scenes, *flags, "--stored-views", 0, "--json")["stored_views"] is None
+
+
+@pytest.mark.slow_on("jax", "torch")
+def test_resuming_is_exact_though_the_store_is_damaged(
+    relvit, scenes, flags, stored_run, cache, tmp_path, monkeypatch
+):
+    command = "train", scenes, "--out", tmp_path / "run", *flags, "--resume"
+
+    def stop(recorder, epoch, logs=None):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        begin = RunRecorder.on_epoch_begin
+        patch.setattr(
+            RunRecorder, "on_epoch_begin", lambda r, n, _: (stop if n == 3 else begin)(r, n)
+        )
+        relvit(*command, status=130)
+    (cut,), (gone,) = cache.glob("*/view-1/features.npy"), cache.glob("*/image-2")
+    cut.write_bytes(cut.read_bytes()[:-5000] + bytes(5000))
+    shutil.rmtree(gone)
+    monkeypatch.setattr(storing, "_SHARE_OF_DISK", 0)  # A new run would now store nothing.
+    relvit(*command)
+    assert_same_checkpoint(tmp_path / "run", stored_run)
+    assert "began with stored_views 4, not 0" in relvit(*command, "--stored-views", 0, status=1)
+
+
+def test_seeds_share_a_store(scenes, dinov2, cache, tmp_path):
+    first, _ = first_batch(scenes, dinov2, tmp_path / "run", seed=0)
+    written = {path: path.stat().st_mtime_ns for path in cache.glob("*/image-*/*")}
+    second, _ = first_batch(scenes, dinov2, tmp_path / "run", seed=1)
+    assert first.shape == (16, 17, 16) and not np.array_equal(first, second)
+    assert {path: path.stat().st_mtime_ns for path in cache.glob("*/image-*/*")} == written
+
+
+class Subclass(rk.models.InteractionClassifier):
+    """It may do something to the pixels."""
+
+
+@pytest.mark.parametrize(
+    "options", [{"stored_views": 0}, {"epochs": 7}, {"may_store": False}, {"kind": Subclass}]
+)
+def test_otherwise_batches_hold_pixels(options, scenes, dinov2, cache, tmp_path):
+    images, count = first_batch(scenes, dinov2, tmp_path / "run", **options)
+    assert (images.shape, count, list(cache.glob("*"))) == ((16, 32, 32, 3), 0, [])
+
+
+def test_a_full_disk_turns_it_off_unless_it_is_asked_for(
+    scenes, dinov2, cache, full_disk, tmp_path
+):
+    assert first_batch(scenes, dinov2, tmp_path / "run")[1] == 0
+    with pytest.raises(rk.InputError, match="RELVIT_CACHE"):
+        first_batch(scenes, dinov2, tmp_path / "run", stored_views=2)
+
+
+def test_a_backbone_with_no_such_blocks_is_refused(relvit, scenes, tmp_path):
+    command = "train", scenes, "--out", tmp_path, "--backbone", "tiny_cnn", "--image-size", 16
+    assert "first blocks are frozen" in relvit(*command, "--stored-views", 2, status=1)
+    assert "0, or 2 or more" in relvit(*command, "--stored-views", 1, status=1)
+
+
+def test_tokens_past_half_precision_are_refused(scenes, dinov2, cache):
+    backbone = rk.backbones.from_preset(dinov2[0], 32, 1)
+    token = backbone.extractor.embeddings.cls_token
+    token.assign(keras.ops.ones_like(token) * 1e5)
+    store = ViewStore(FrozenBlocks(backbone), rk.data.load_table(scenes), ["test"], AUGMENTATION)
+    with pytest.raises(rk.InputError, match="--stored-views 0"):
+        store.filled([Draw("whole")])
+
+
+def test_a_question_model_reads_its_image_unchanged(question_scenes, dinov2, cache, tmp_path):
+    table = rk.data.load_table(question_scenes)
+    backbone = rk.backbones.from_preset(dinov2[0], 32, 1)
+    model = rk.models.MCAN.from_preset("small", backbone, ["is"], table.labels)
+
+    def batch(views):
+        settings = rk.training.Settings(stored_views=views)
+        with rk.training.Experiment(tmp_path, table, settings) as experiment:
+            inputs = next(iter(experiment.batches(model)[0]))[0]
+        return {key: value.numpy() for key, value in inputs.items()}
+
+    pixels, tokens = batch(0), batch(2)
+    assert tokens["image"].shape[1:] == (17, 16)
+    np.testing.assert_allclose(to_numpy(model(tokens)), to_numpy(model(pixels)), atol=1e-2)
