@@ -30,6 +30,13 @@ def progress(
     )
 
 
+class SilentBar(plain_tqdm):
+    """For a library that would show a bar even where it has nothing to do."""
+
+    def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 class Heartbeat:
     """Logs what it is told, but no more than once in `SECONDS_BETWEEN_LINES`."""
 

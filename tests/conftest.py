@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -14,6 +15,9 @@ XLA_FLAGS = "--xla_backend_optimization_level=0"
 if os.environ["KERAS_BACKEND"] == "jax":  # TensorFlow's XLA aborts on this flag.
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
+# `make test` gives each process one core, where a library's waiting threads only take time.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # As in the commands.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -23,6 +27,7 @@ EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()
     for item in items:
         if item.path.parent.name in EVERY_BACKEND:
             item.add_marker(pytest.mark.every_backend)

@@ -9,6 +9,7 @@ from typing import Any
 
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
+from relvit_keras.progress import SilentBar
 
 _log = logging.getLogger(__name__)
 _HUB = "hf://"
@@ -53,9 +54,10 @@ def local_copy(name: str, with_weights: bool, also: Sequence[str] = ()) -> Path:
 
     model, _, revision = name.removeprefix(_HUB).partition("@")
     patterns = [*_CONFIGS, *_WEIGHTS * with_weights, *also]
+    bars = SilentBar if _cached(name, with_weights) or not with_weights else None
     try:
         found = huggingface_hub.snapshot_download(
-            model, revision=revision or None, allow_patterns=patterns
+            model, revision=revision or None, allow_patterns=patterns, tqdm_class=bars
         )
     except Exception as error:  # It passes on its HTTP library's errors, which share no base.
         cause = str(error).strip().partition("\n")[0]

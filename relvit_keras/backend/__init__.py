@@ -12,7 +12,9 @@ Each backend's module has the same names:
 - `repeated(layers, kind, x)` applies `layers`, which change no state, in turn. One trace may
   serve for all layers of a `kind` that have the same classes and shapes of weights.
 - `matmul(rows, kernel)`, of two matrices.
-- `attend(query, key, value)`, each (B, tokens, heads, channels).
+- `attend(parts, bias)`: self-attention, from (B, tokens, 3, heads, depth) to that without the 3.
+  `parts + bias` are the queries, the keys and the values.
+- `Forward`, the base of a model that only predicts, and only inside this package.
 - `depthwise_conv(x, kernel)`, channels last, with "same" padding.
 - `repeatable_draws(seed)`, the callbacks that let a resumed `fit` draw as an unbroken one would.
 - `Devices`: see `base.OneDevice`.
@@ -31,6 +33,7 @@ require_choice("KERAS_BACKEND", keras.backend.backend(), BACKENDS)
 _module = import_module(f"{__name__}.{keras.backend.backend()}")
 
 Steps: Any = _module.Steps
+Forward: Any = _module.Forward
 read_rows = _module.read_rows
 write_rows = _module.write_rows
 add_to_rows = _module.add_to_rows

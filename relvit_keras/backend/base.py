@@ -199,8 +199,8 @@ def depthwise_conv(x: Tensor, kernel: Tensor) -> Tensor:
     return ops.depthwise_conv(x, kernel, padding="same", data_format="channels_last")
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return ops.dot_product_attention(query, key, value)
+def attend(parts: Tensor, bias: Tensor) -> Tensor:
+    return ops.dot_product_attention(*ops.unstack(parts + bias, 3, axis=2))
 
 
 def optimizers_in(optimizer: keras.Optimizer) -> list[keras.Optimizer]:

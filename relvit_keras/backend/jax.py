@@ -121,6 +121,7 @@ outside_trace = nullcontext
 fused = base.unchanged
 matmul = keras.ops.matmul
 attend = base.attend
+Forward = keras.Model
 repeated = base.repeated
 depthwise_conv = base.depthwise_conv
 repeatable_draws = base.repeatable_draws

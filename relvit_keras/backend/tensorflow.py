@@ -20,12 +20,22 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**24))  # It would stop at 64 GB.
 
 
+def _fusing_for(model: keras.Model) -> AbstractContextManager[None]:
+    whole = model.jit_compile or model.run_eagerly
+    return fusing.fusing(not (whole or tf.config.list_logical_devices("GPU")))
+
+
+class Forward(keras.Model):
+    def predict_step(self, data: Any) -> Any:
+        with _fusing_for(self):
+            return super().predict_step(data)
+
+
 class Steps(StatefulSteps):
     def train_step(self, data: Any) -> dict[str, Any]:
         if self._is_mirrored():
             return mirrored.train_step(self, data)
-        whole = self.jit_compile or self.run_eagerly
-        with fusing.fusing(not (whole or tf.config.list_logical_devices("GPU"))):
+        with _fusing_for(self):
             return super().train_step(data)
 
     def test_step(self, data: Any) -> dict[str, Any]:
@@ -109,10 +119,22 @@ outside_trace = tf.init_scope
 fused = fusing.fused
 by_rows = base.unchanged
 matmul = keras.ops.matmul
-attend = base.attend
 repeated = fusing.repeated
 depthwise_conv = base.depthwise_conv
 repeatable_draws = base.repeatable_draws
+
+
+def attend(parts: Tensor, bias: Tensor) -> Tensor:
+    """Keras's own changes the layout within each product, and takes the softmax in float32."""
+    query, key, value = tf.unstack(_by_head(parts, bias), 3)
+    weights = tf.nn.softmax(tf.matmul(query, key, transpose_b=True))
+    return tf.transpose(tf.matmul(weights, value), (0, 2, 1, 3))
+
+
+@fused
+def _by_head(parts: Tensor, bias: Tensor) -> Tensor:
+    scales = tf.reshape(tf.cast([parts.shape[-1] ** -0.5, 1, 1], parts.dtype), (3, 1, 1))
+    return tf.transpose((parts + bias) * scales, (2, 0, 3, 1, 4))
 
 
 def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:

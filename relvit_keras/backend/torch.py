@@ -85,6 +85,7 @@ def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
 Devices = base.OneDevice
 fused = by_rows = base.unchanged
 attend = base.attend
+Forward = keras.Model
 repeated = base.repeated
 outside_trace = nullcontext
 

@@ -1,19 +1,17 @@
 """The entry point."""
 
 import json
-import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from importlib.util import find_spec
 
 from relvit_keras._lazy import naming_missing_packages
-from relvit_keras.choices import BACKENDS
 from relvit_keras.cli.arguments import parse_arguments
 from relvit_keras.cli.console import showing_messages
 from relvit_keras.cli.importing import knowing_classes_of
-from relvit_keras.errors import InputError, require_choice
+from relvit_keras.cli.startup import choose_backend, quick_imports
+from relvit_keras.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
         if arguments.command not in ("check", "score", "split"):
-            _choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
-        with showing_messages(), naming_missing_packages(), ExitStack() as scope:
+            choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
+        with showing_messages(), quick_imports(), naming_missing_packages(), ExitStack() as scope:
             with _output_held_back():
                 from relvit_keras.cli import commands
 
@@ -64,14 +62,3 @@ def _output_held_back() -> Iterator[None]:
     finally:
         os.dup2(output, 1)
         os.close(output)
-
-
-def _choose_backend(flag: str | None) -> None:
-    name = flag or os.environ.get("KERAS_BACKEND") or "tensorflow"
-    require_choice("KERAS_BACKEND", name, BACKENDS)
-    if find_spec(name) is None:
-        raise InputError(f"the {name} backend is not installed: pip install {name}")
-    os.environ["KERAS_BACKEND"] = name
-    # TensorFlow's notes on start-up, retracing and its session API would bury the command's own.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.getLogger("tensorflow").setLevel(logging.ERROR)

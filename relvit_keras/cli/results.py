@@ -1,6 +1,7 @@
 """The commands that take a run and many images: `predict` and `embed`."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from itertools import chain
@@ -11,16 +12,19 @@ from relvit_keras.cli import text
 from relvit_keras.cli.arguments import reading_options
 from relvit_keras.cli.outcome import Outcome
 from relvit_keras.cli.spreadsheet import require_replaceable, write_predictions
+from relvit_keras.data.images.decoding import decode_file
 from relvit_keras.data.images.queries import make_queries
 from relvit_keras.data.tables.hints import Hints
-from relvit_keras.errors import InputError, counted
+from relvit_keras.errors import InputError, counted, require_positive
 from relvit_keras.runs import prediction
 from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.evaluation import read_other_table
+from relvit_keras.runs.replay.keeping import can_replay, find_program, keep_program
 from relvit_keras.runs.run import contents_of, load_run
 from relvit_keras.writing import replacing, write_json
 
 _SKIP_HINT = "To pass over such images, add --skip-bad-images"
+_FEW_IMAGES = 16
 
 
 def predict(arguments: Namespace) -> Outcome:
@@ -40,6 +44,11 @@ def predict(arguments: Namespace) -> Outcome:
     else:
         queries = make_queries(arguments.images, arguments.question)
         _require_found(contents, queries.names, skips)
+    require_positive(top=arguments.top)
+    if not contents.task.accepts(queries):
+        raise contents.refusal()
+    if arguments.labels is None and len(queries.names) <= _FEW_IMAGES:
+        _start_sooner(contents)
     contents = contents.with_labels(arguments.labels)
     parts = prediction.predict(contents, queries.parts(), arguments.top, skips, len(queries.names))
     if not (arguments.csv or arguments.json):
@@ -69,6 +78,17 @@ def embed(arguments: Namespace) -> Outcome:
     )
 
 
+def _start_sooner(contents: Contents) -> None:
+    """Loading TensorFlow takes far longer than a few images do, so a second call goes without."""
+    is_ahead = os.environ["KERAS_BACKEND"] == "tensorflow" and "keras" not in sys.modules
+    if not (is_ahead and can_replay(contents)):
+        return
+    if (program := find_program(contents)) is None:
+        keep_program(contents)
+    elif program.steps:
+        contents.replay = program
+
+
 def _require_found(contents: Contents, names: Sequence[str | int], skips: bool) -> None:
     """A mistyped path should not wait for the images before it."""
     if contents.source.has_pixels and not skips:
@@ -76,3 +96,6 @@ def _require_found(contents: Contents, names: Sequence[str | int], skips: bool) 
         if missing:
             more = f" (likewise {counted(len(missing) - 1, 'more image')})" * (len(missing) > 1)
             raise InputError(f"{missing[0]}: No such file or directory{more}", hint=_SKIP_HINT)
+        if len(set(names)) <= _FEW_IMAGES:  # Nor should a broken file wait for the backend.
+            for name in set(names):
+                decode_file(str(name))

@@ -14,6 +14,13 @@ def project(x: Tensor, kernel: Tensor) -> Tensor:
     return ops.reshape(product, (-1, *leading[1:], kernel.shape[-1]))
 
 
+def gelu(x: Tensor) -> Tensor:
+    if keras.backend.backend() == "torch":
+        return ops.gelu(x, approximate=False)
+    wide = ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
+    return ops.cast(wide * (0.5 + 0.5 * ops.erf(wide * 0.5**0.5)), x.dtype)  # `erfc` is slower.
+
+
 def normalize(norm: keras.layers.LayerNormalization, x: Tensor) -> Tensor:
     """What `norm`, over the last axis, gives."""
     if keras.backend.backend() == "torch":  # It has one kernel for this.

@@ -6,6 +6,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.fine_tuning import mark_backbone
 from relvit_keras.backend.internals import all_layers
@@ -143,7 +144,7 @@ class Backbone(keras.Model):
         return backbone
 
 
-class FrozenBlocks(keras.Model):
+class FrozenBlocks(backend.Forward):
     """A backbone's frozen first blocks as a model of their own, whose output can be stored."""
 
     def __init__(self, backbone: Backbone) -> None:

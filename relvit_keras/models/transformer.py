@@ -4,7 +4,9 @@ The weights stay in KerasHub's layers, so files keep their form. The blocks' ari
 package's, which is quicker to trace and to run.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +15,7 @@ from keras import ops
 from relvit_keras import backend
 from relvit_keras._typing import Tensor
 from relvit_keras.backend.internals import all_layers
-from relvit_keras.layers.arithmetic import normalize
+from relvit_keras.layers.arithmetic import gelu, normalize, project
 
 
 class Block(NamedTuple):
@@ -26,15 +28,18 @@ class Block(NamedTuple):
     scales: Sequence[Any] = (None, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        attention, (widen, narrow) = self.attention, self.mlp
-        normal = normalize(self.norms[0], x)
+        # Each bias waits for the element-wise work after it, which then takes one pass.
+        attention, (widen, narrow), (_, count, width) = self.attention, self.mlp, x.shape
         inward = attention.query_dense, attention.key_dense, attention.value_dense
-        heads = (-1, x.shape[1], attention.num_heads, attention.key_dim)
-        attended = backend.attend(*(ops.reshape(_dense(one, normal), heads) for one in inward))
-        attended = ops.reshape(attended, (-1, *x.shape[1:]))
-        x = _added(x, _dense(attention.output_dense, attended), self.scales[0])
-        hidden = widen.activation(_dense(widen, normalize(self.norms[1], x)))
-        return _added(x, _dense(narrow, hidden), self.scales[1])
+        heads = (3, attention.num_heads, attention.key_dim)
+        kernel = ops.concatenate([_kernel(one, x) for one in inward], axis=1)
+        bias = ops.reshape(ops.concatenate([_bias(one, x) for one in inward]), heads)
+        parts = ops.reshape(project(normalize(self.norms[0], x), kernel), (-1, count, *heads))
+        attended = ops.reshape(backend.attend(parts, bias), (-1, count, width))
+        x = _residual(x, attended, attention.output_dense, self.scales[0])
+        hidden = project(normalize(self.norms[1], x), _kernel(widen, x))
+        hidden = _activation(widen.activation)(hidden, _bias(widen, x))
+        return _residual(x, hidden, narrow, self.scales[1])
 
 
 class Transformer(NamedTuple):
@@ -132,14 +137,28 @@ def _is_plain(layer: keras.Layer) -> bool:
     )
 
 
-def _dense(layer: Any, x: Tensor) -> Tensor:
-    """A `Dense` without its activation, or one of attention's, with the heads side by side."""
-    kernel = ops.reshape(ops.cast(layer.kernel, x.dtype), (x.shape[-1], -1))
-    rows = backend.matmul(ops.reshape(x, (-1, x.shape[-1])), kernel)
-    if layer.bias is not None:
-        rows = rows + ops.reshape(ops.cast(layer.bias, x.dtype), (-1,))
-    return ops.reshape(rows, (-1, x.shape[1], kernel.shape[1]))
+def _kernel(layer: Any, x: Tensor) -> Tensor:
+    """Of a dense layer on `x`, as a matrix, with any heads side by side."""
+    return ops.reshape(ops.cast(layer.kernel, x.dtype), (x.shape[-1], -1))
 
 
-def _added(x: Tensor, change: Tensor, scale: Any) -> Tensor:
-    return x + (change if scale is None else change * ops.cast(scale, x.dtype))
+def _bias(layer: Any, x: Tensor) -> Tensor:
+    if layer.bias is None:
+        return ops.zeros(math.prod(layer.kernel.shape) // x.shape[-1], x.dtype)
+    return ops.reshape(ops.cast(layer.bias, x.dtype), (-1,))
+
+
+def _residual(x: Tensor, inner: Tensor, layer: Any, scale: Any) -> Tensor:
+    scales = [] if scale is None else [ops.cast(scale, x.dtype)]
+    return _add(x, project(inner, _kernel(layer, inner)), _bias(layer, inner), *scales)
+
+
+@backend.fused
+def _add(x: Tensor, change: Tensor, bias: Tensor, scale: Tensor | None = None) -> Tensor:
+    return x + (change + bias if scale is None else (change + bias) * scale)
+
+
+@cache
+def _activation(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    function = gelu if function is keras.activations.gelu else function
+    return backend.fused(lambda x, bias: function(x + bias))

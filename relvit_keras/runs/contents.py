@@ -36,6 +36,7 @@ class Contents:
         activation: Any = self.task.activation
         self.facts = self.manifest.model or ModelFacts(activation)
         self._custom_objects = custom_objects
+        self.replay: Any = None  # A `Program`, which predicts without the model being loaded.
         self._relabelled: dict[tuple[str, ...], Contents] = {}  # The last, which is slow to make.
         if folder.history.exists() and not folder.model.exists():
             raise InputError(f"{folder.model}: no such file, though the run has trained")
@@ -48,7 +49,7 @@ class Contents:
         """In float32, however it trained."""
         from relvit_keras.models.precision import use_float32
 
-        model, before = None, digest(str(self.folder.model))
+        model, before = None, self.model_sha256
         while model is None or before != self.model_sha256:  # Training may replace the file.
             self.model_sha256, model = before, self.load_model()
             before = digest(str(self.folder.model))
@@ -109,13 +110,15 @@ class Contents:
 
     @cached_property
     def _predictor(self) -> Predictor:
+        model = None if self.replay else self.model
         return Predictor(
-            model=self.model,
+            model=model,
+            replay=self.replay,
             labels=self.labels,
             source=self.source,
             activation=self.facts.activation,
             is_exclusive=self.settings.exclusive == "on",
-            encoder=self.task.encoder_of(self.model, self.facts.encoder),
+            encoder=self.task.encoder_of(model, self.facts.encoder),
             parser_version=self.manifest.versions.get("parser"),
             own_rows=lambda: self.rows,
         )

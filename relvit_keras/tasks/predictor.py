@@ -26,6 +26,7 @@ class Predictor:
         parser_version: Of the parser that made its training layouts, if one did.
         own_rows: Reads the table that it trained on.
         offsets: Added to the model's outputs.
+        replay: Gives those from pixels, in place of `model`.
     """
 
     model: Any
@@ -37,16 +38,20 @@ class Predictor:
     parser_version: str | None
     own_rows: Callable[[], Table]
     offsets: NDArray[Any] | None = None
+    replay: Callable[[NDArray[Any]], NDArray[Any]] | None = None
     _input_keys: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+        outputs = self.replay(batch["image"]) if self.replay else self._model_outputs(batch)
+        outputs = np.asarray(outputs, float)
+        return outputs if self.offsets is None else outputs + self.offsets
+
+    def _model_outputs(self, batch: Mapping[str, NDArray[Any]]) -> Any:
         from relvit_keras.models import wrapping
 
         if (names := tuple(batch)) not in self._input_keys:  # Finding them may trace the model.
             self._input_keys[names] = wrapping.keys_for(self.model, batch)
-        inputs = wrapping.pick(batch, self._input_keys[names])
-        outputs = np.asarray(self.model.predict_on_batch(inputs), float)
-        return outputs if self.offsets is None else outputs + self.offsets
+        return self.model.predict_on_batch(wrapping.pick(batch, self._input_keys[names]))
 
     def scores(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """From 0 to 1."""

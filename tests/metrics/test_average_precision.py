@@ -84,14 +84,16 @@ def test_with_many_classes_it_is_read_once_an_epoch():
     model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[MeanAveragePrecision(classes)])
     inputs, batches = {"features": features}, []
     logits = to_numpy(model(inputs))
-    whole, sampled = (mean_average_precision(targets[:, ::n], logits[:, ::n]) for n in (1, 5))
-    assert abs(whole - sampled) > 0.3
+    whole, sampled = (
+        float(MeanAveragePrecision(classes // n)(targets[:, ::n], logits[:, ::n])) for n in (1, 5)
+    )
+    assert abs(whole - sampled) > 0.1
 
     watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: batches.append(logs))
     options = {"validation_data": (inputs, targets), "callbacks": [watch], "verbose": 0}
     history = model.fit(inputs, targets, 8, epochs=2, **options).history
-    assert history["map"] == pytest.approx([sampled] * 2, abs=0.1)
-    assert history["val_map"] == pytest.approx([whole] * 2, abs=0.1)
+    assert history["map"] == pytest.approx([sampled] * 2, abs=0.01)
+    assert history["val_map"] == pytest.approx([whole] * 2, abs=0.01)
     assert {key for logs in batches for key in logs} == {"loss"}
     model.reset_metrics()
-    assert model.test_on_batch(inputs, targets)[1] == pytest.approx(whole, abs=0.1)
+    assert model.test_on_batch(inputs, targets)[1] == pytest.approx(whole, abs=0.01)
