@@ -18,6 +18,10 @@ class Deferrable(keras.metrics.Metric):
 
     is_costly = False
 
+    def _final_result(self) -> float:
+        """`result`, where it is known that nothing is being traced."""
+        return float(self.result())
+
 
 def present_step() -> Step | None:
     """The kind of step that a `Deferring` model is in, if any."""
@@ -68,7 +72,7 @@ class Deferring(keras.Model):
 
     def _with_deferred(self, logs: dict[str, Any]) -> dict[str, Any]:
         unread = [metric for metric in self._costly_metrics() if metric.name not in logs]
-        return logs | {metric.name: float(metric.result()) for metric in unread}
+        return logs | {metric.name: metric._final_result() for metric in unread}
 
     def _batch_result(self, logs: dict[str, Any], return_dict: bool) -> Any:
         logs = self._with_deferred(logs)

@@ -125,16 +125,18 @@ repeatable_draws = base.repeatable_draws
 
 
 def attend(parts: Tensor, bias: Tensor) -> Tensor:
+    """Products in bfloat16 are left to oneDNN, which uses a CPU's instructions for them."""
+    return (_fused_attention if parts.dtype == tf.float32 else _attention)(parts, bias)
+
+
+def _attention(parts: Tensor, bias: Tensor) -> Tensor:
     """Keras's own changes the layout within each product, and takes the softmax in float32."""
-    query, key, value = tf.unstack(_by_head(parts, bias), 3)
-    weights = tf.nn.softmax(tf.matmul(query, key, transpose_b=True))
+    query, key, value = tf.unstack(tf.transpose(parts + bias, (2, 0, 3, 1, 4)), 3)
+    weights = tf.nn.softmax(tf.matmul(query * parts.shape[-1] ** -0.5, key, transpose_b=True))
     return tf.transpose(tf.matmul(weights, value), (0, 2, 1, 3))
 
 
-@fused
-def _by_head(parts: Tensor, bias: Tensor) -> Tensor:
-    scales = tf.reshape(tf.cast([parts.shape[-1] ** -0.5, 1, 1], parts.dtype), (3, 1, 1))
-    return tf.transpose((parts + bias) * scales, (2, 0, 3, 1, 4))
+_fused_attention = fused(_attention)
 
 
 def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:

@@ -56,11 +56,10 @@ class MeanAveragePrecision(Deferrable):
     ) -> None:
         step = present_step() if self.is_costly else None
         stride = math.ceil(self.num_classes / _SAMPLED_CLASSES) if step == "train" else 1
-        logits = ops.stop_gradient(ops.cast(y_pred, "float32"))
-        logits = (ops.softmax(logits) if self.activation == "softmax" else logits)[:, ::stride]
-        if self.activation != "sigmoid":
-            logits = ops.log(ops.maximum(logits, 1e-30) / ops.maximum(1 - logits, 1e-30))
-        rank = (1 - ops.arcsinh(logits) / _SPAN) / 2 * _BINS  # The best scores come first.
+        logits = self._logits(ops.cast(y_pred, "float32"), stride)
+        size = ops.minimum(ops.abs(logits), 1e3)
+        arcsinh = ops.sign(logits) * ops.log(size + ops.sqrt(size * size + 1))  # Keras's is slower.
+        rank = (1 - arcsinh / _SPAN) / 2 * _BINS  # The best scores come first.
         bins = ops.clip(ops.cast(ops.clip(rank, 0, _BINS), "int32"), 0, _BINS - 1)
         bins += ops.arange(0, self.num_classes, stride, dtype="int32") * _BINS
 
@@ -77,7 +76,23 @@ class MeanAveragePrecision(Deferrable):
     def result(self) -> Tensor:
         if self.is_costly and present_step():
             return ops.zeros((), self.dtype)  # The model leaves it out of the step's logs.
-        counts = ops.reshape(self.counts, (self.num_classes, _BINS, 2))
+        return self._mean_precision(ops.reshape(self.counts, (self.num_classes, _BINS, 2)))
+
+    def _final_result(self) -> float:
+        counts = ops.convert_to_numpy(self.counts).reshape(self.num_classes, _BINS, 2)
+        scored = counts[counts[..., 0].any(axis=1)]  # Most classes may have no positive.
+        return float(self._mean_precision(ops.convert_to_tensor(scored)))
+
+    def _logits(self, outputs: Tensor, stride: int) -> Tensor:
+        if self.activation == "softmax":  # The loss has this too, so a compiler takes it once.
+            values = ops.exp(ops.stop_gradient(ops.log_softmax(outputs, axis=-1))[:, ::stride])
+        else:
+            values = ops.stop_gradient(outputs)[:, ::stride]
+        if self.activation == "sigmoid":
+            return values
+        return ops.log(ops.maximum(values, 1e-30) / ops.maximum(1 - values, 1e-30))
+
+    def _mean_precision(self, counts: Tensor) -> Tensor:
         found, seen = ops.unstack(ops.cumsum(counts, axis=1), axis=-1)
         area = ops.sum(counts[..., 0] * ops.divide_no_nan(found, seen), axis=1)
         positives = found[:, -1]

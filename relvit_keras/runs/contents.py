@@ -129,12 +129,12 @@ class Contents:
 
     def with_labels(self, labels: Iterable[str] | None) -> "Contents":
         """The run as it would be with an output for exactly these labels, known or new."""
-        from relvit_keras.tasks.transfer import model_for
-
         names = self.labels if labels is None else _distinct_names(labels)
         if names == self.labels:
             return self
         if tuple(names) not in self._relabelled:
+            from relvit_keras.tasks.transfer import model_for
+
             self.task.require_new_labels(self.model, names)
             other = Contents(self.folder, self._custom_objects)
             table = Table(self.folder.path, (Record("", (), (), ""),), outputs=tuple(names))
