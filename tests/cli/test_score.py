@@ -10,24 +10,39 @@ import pytest
 from scipy.io import loadmat, savemat
 from sklearn.metrics import average_precision_score
 
+from relvit_keras.datasets.hico import class_lists
 from relvit_keras.errors import InputError
 from relvit_keras.language.answers import normalize_answer
 from relvit_keras.metrics import score_clevr, score_gqa, score_hico, score_vqa
+from tests import standins
 from tests.standins import read, write
 
 MAT, BOXES = "hico/anno.mat", "hico/instances_test2015.json"
 PROTOCOLS = {"official": MAT, "relvit": BOXES, "sklearn": BOXES}
 # The annotations, and the keys of a prediction.
 QUESTIONS = {
-    "gqa": ("gqa/val_questions_subset.json", "questionId", "prediction"),
-    "vqa": ("vqa2/annotations_subset.json.gz", "question_id", "answer"),
-    "clevr": ("clevr/CLEVR_v1.0/questions/CLEVR_train_questions.json", "question_index", "answer"),
+    "gqa": ("gqa/questions1.2/val_balanced_questions.json", "questionId", "prediction"),
+    "vqa": ("vqa/v2_mscoco_val2014_annotations.json", "question_id", "answer"),
+    "clevr": ("clevr/questions/CLEVR_trainA_questions.json", "question_index", "answer"),
 }
+# The real annotations that the reference predictions are for.
+PUBLISHED = {"gqa": "gqa/val_questions_subset.json", "vqa": "vqa2/annotations_subset.json.gz"}
 FEW = 200  # Images of HICO, for scorers written as plain loops.
+SOURCES = ["generated", "published"]
 
 
 @pytest.fixture(scope="module")
-def data(test_data):
+def generated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generated")
+    standins.hico(folder / "hico", test=FEW + 40)
+    standins.gqa(folder / "gqa", 300)
+    standins.vqa(folder / "vqa", 300)
+    standins.cogent(folder / "clevr")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def published(test_data):
     return test_data / "data"
 
 
@@ -37,22 +52,18 @@ def reference(test_data):
 
 
 @pytest.fixture(scope="module")
-def boxes(data):
-    return read(data / BOXES)
+def few(generated, tmp_path_factory):
+    return first_images(generated, tmp_path_factory.mktemp("few"))
 
 
-@pytest.fixture(scope="module")
-def positive(boxes):
-    marks = np.zeros((9658, 600), bool)
-    for row, entry in zip(marks, boxes["annotation"], strict=True):
-        row[entry["hoi"]] = True
-    return marks
+@pytest.fixture(scope="module", params=SOURCES)
+def few_of_either(request, tmp_path_factory):
+    return first_images(request.getfixturevalue(request.param), tmp_path_factory.mktemp("few"))
 
 
-@pytest.fixture(scope="module")
-def few(data, boxes, tmp_path_factory):
-    """A folder with the annotations of HICO's first images, and scores for them."""
-    folder, content = tmp_path_factory.mktemp("few"), loadmat(data / MAT)
+def first_images(data, folder):
+    """Fill a folder with the annotations of HICO's first images, and scores for them."""
+    boxes, content = read(data / BOXES), loadmat(data / MAT)
     write(folder / BOXES, boxes | {key: boxes[key][:FEW] for key in ("annotation", "filenames")})
     cut = {"list_action": content["list_action"]}
     for half in ("train", "test"):
@@ -62,6 +73,13 @@ def few(data, boxes, tmp_path_factory):
     noise = np.random.default_rng(2).standard_normal((FEW, 600))
     np.save(folder / "scores.npy", (noise + 2 * (cut["anno_test"].T == 1)).round())  # Many tie.
     return folder
+
+
+def has_a_box(boxes):
+    marks = np.zeros((len(boxes["annotation"]), 600), bool)
+    for row, entry in zip(marks, boxes["annotation"], strict=True):
+        row[entry["hoi"]] = True
+    return marks
 
 
 @pytest.fixture
@@ -74,14 +92,15 @@ def score(relvit):
 
 
 @pytest.fixture
-def answered(data, test_data):
+def answered(generated):
     """Gives a benchmark's annotations, and a prediction for each of their questions."""
 
     def get(name):
-        path = data / QUESTIONS[name][0]
-        if name == "clevr":
-            return path, [{"question_index": index, "answer": "no"} for index in range(40)]
-        return path, read(test_data / "reference" / f"{name}_predictions.json")
+        file, key, answer = QUESTIONS[name]
+        content = read(generated / file)
+        if name != "gqa":
+            content = [x[key] for x in content["annotations" if name == "vqa" else "questions"]]
+        return generated / file, [{key: each, answer: "no"} for each in content]
 
     return get
 
@@ -101,16 +120,17 @@ def grouped(names, scores):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_hico_matches_the_reference(score, data, reference, positive, tmp_path, protocol):
+def test_hico_matches_the_reference(score, published, reference, tmp_path, protocol):
+    positive = has_a_box(read(published / BOXES))
     scores = np.random.RandomState(1).standard_normal((9658, 600)) + 2.5 * positive
     np.save(path := tmp_path / "scores.npy", scores)
-    result = score("hico", data / PROTOCOLS[protocol], path, "--protocol", protocol, "--json")
+    result = score("hico", published / PROTOCOLS[protocol], path, "--protocol", protocol, "--json")
     assert_close(result, reference["hico"][protocol], 0.01)
 
 
 @pytest.mark.parametrize("name", ["gqa", "vqa"])
-def test_questions_match_the_reference(score, data, test_data, reference, name):
-    files = data / QUESTIONS[name][0], test_data / "reference" / f"{name}_predictions.json"
+def test_questions_match_the_reference(score, published, test_data, reference, name):
+    files = published / PUBLISHED[name], test_data / "reference" / f"{name}_predictions.json"
     assert_close(score(name, *files, "--json"), reference[name], 0.01)
 
 
@@ -139,14 +159,13 @@ def trapezoids(truth, scores):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_hico_follows_its_rules_on_tied_scores(data, few, boxes, positive, protocol):
-    unseen = read(data / "hico" / "vcl_unseen.json")
-    easy, hard = unseen["rare_first"], unseen["non_rare_first"]
+def test_hico_follows_its_rules_on_tied_scores(few_of_either, protocol):
+    few, lists = few_of_either, class_lists()
     subsets = {"map": range(600)}
     for classes, name, others in [
-        (boxes["rare"], "map_rare", "map_non_rare"),
-        (easy, "map_unseen_easy", "map_seen_easy"),
-        (hard, "map_unseen_hard", "map_seen_hard"),
+        (lists["rare"], "map_rare", "map_non_rare"),
+        (lists["unseen_easy"], "map_unseen_easy", "map_seen_easy"),
+        (lists["unseen_hard"], "map_unseen_hard", "map_seen_hard"),
     ]:
         subsets |= {name: classes, others: set(range(600)) - set(classes)}
 
@@ -164,10 +183,11 @@ def test_hico_follows_its_rules_on_tied_scores(data, few, boxes, positive, proto
         expected = means(eleven_points, marks, scores)
         expected["known_object"] = means(eleven_points, marks, scores - 1e3 * np.isnan(marks))
     else:
+        boxes = read(few / BOXES)
         rows = [row for row in range(FEW) if row not in boxes["empty"]]
         assert len(rows) < FEW
         area = trapezoids if protocol == "relvit" else average_precision_score
-        expected = means(area, np.where(positive[rows], 1, -1), scores[rows])
+        expected = means(area, np.where(has_a_box(boxes)[rows], 1, -1), scores[rows])
     assert_close(score_hico(few / PROTOCOLS[protocol], scores, protocol, details=True), expected)
 
 
@@ -179,9 +199,9 @@ def test_hico_takes_minus_two_for_unchecked(few, tmp_path):
     assert_close(*results)
 
 
-def test_hico_scores_some_images_in_any_order(data, few, boxes):
-    scores, ids = np.random.default_rng(3).random((FEW, 600)), boxes["filenames"][:FEW]
-    result = score_hico(data / BOXES, scores[::-1], ids=ids[::-1])
+def test_hico_scores_some_images_in_any_order(generated, few):
+    scores, ids = np.random.default_rng(3).random((FEW, 600)), read(few / BOXES)["filenames"]
+    result = score_hico(generated / BOXES, scores[::-1], ids=ids[::-1])
     assert_close(result, score_hico(few / BOXES, scores))
     with pytest.raises(InputError, match=r"has no entry 'other\.jpg'"):
         score_hico(few / BOXES, scores[:1], ids=["other.jpg"])
@@ -216,13 +236,14 @@ def test_hico_refuses_unusable_scores(score, few, tmp_path):
 
 
 @pytest.mark.parametrize("longer_than", [None, 4])
-def test_gqa_follows_its_rules(score, data, tmp_path, longer_than):
-    rng = np.random.default_rng(4)
-    entries = read(data / "gqa" / "testdev_questions_subset.json")
+@pytest.mark.parametrize("source", SOURCES)
+def test_gqa_follows_its_rules(score, source, request, tmp_path, longer_than):
+    file = "gqa/testdev_questions_subset.json" if source == "published" else QUESTIONS["gqa"][0]
+    rng, entries = np.random.default_rng(4), read(request.getfixturevalue(source) / file)
     answers = [entry["answer"] for entry in entries.values()]
     for entry in entries.values():
         entry["isBalanced"] = bool(rng.random() < 0.9)
-        entry["guess"] = entry["answer"] if rng.random() < 0.5 else answers[rng.integers(1000)]
+        entry["guess"] = entry["answer"] if rng.random() < 0.5 else str(rng.choice(answers))
         if rng.random() < 0.1:
             entry["guess"] = entry["guess"].upper()
     rows = [
@@ -263,8 +284,10 @@ def test_gqa_follows_its_rules(score, data, tmp_path, longer_than):
     assert_close(score("gqa", *files, *flags, "--details", "--json"), expected)
 
 
-def test_vqa_follows_its_rules(data):
-    rng, path = np.random.default_rng(5), data / QUESTIONS["vqa"][0]
+@pytest.mark.parametrize("source", SOURCES)
+def test_vqa_follows_its_rules(source, request):
+    file = PUBLISHED["vqa"] if source == "published" else QUESTIONS["vqa"][0]
+    rng, path = np.random.default_rng(5), request.getfixturevalue(source) / file
     entries, predictions, scores = read(path)["annotations"], [], []
     for entry in entries:
         votes = [vote["answer"] for vote in entry["answers"]]
@@ -282,8 +305,28 @@ def test_vqa_follows_its_rules(data):
     assert_close(score_vqa(path, predictions[::-1], details=True), expected)
 
 
-def test_clevr_by_question_type(answered):
-    path, predictions = answered("clevr")
+def test_clevr_follows_its_rules(generated):
+    path, predictions = generated / QUESTIONS["clevr"][0], []
+    # Each function ends the programs of five questions. The first so many are answered rightly.
+    right = {"greater_than": 5, "equal_integer": 0, "less_than": 1, "count": 5, "exist": 2}
+    right |= {"equal_size": 3, "query_color": 4, "query_shape": 1}
+    for index, entry in enumerate(read(path)["questions"]):
+        is_right = index // len(right) < right[entry["program"][-1]["function"]]
+        answer = entry["answer"] if is_right else "maybe"
+        answer = int(answer) if answer.isdigit() else answer  # A count may be a number.
+        predictions.append({"question_index": index, "answer": answer})
+    by_type = {"compare_attribute": 60, "compare_integer": 40, "query_attribute": 50}
+    expected = {
+        "accuracy": 100 * 21 / 40,
+        "by_question_type": by_type | {"count": 100, "exist": 40},
+        "by_function": {function: 20 * count for function, count in right.items()},
+    }
+    assert_close(score_clevr(path, predictions[::-1], details=True), expected)
+
+
+def test_published_clevr_by_question_type(published):
+    path = published / "clevr/CLEVR_v1.0/questions/CLEVR_train_questions.json"
+    predictions = [{"question_index": index, "answer": "no"} for index in range(40)]
     for entry in predictions:
         if entry["question_index"] in (1, 5, 10):
             entry["answer"] = 0  # Right for the last two. A count may be a number.
@@ -324,6 +367,7 @@ def test_some_questions_need_only_their_own_predictions(answered):
     path, entries = answered("gqa")
     gold = read(path)
     right = [x for x in entries if x["prediction"] == gold[x["questionId"]]["answer"]]
+    assert 0 < len(right) < len(entries)
     assert score_gqa(path, right, ids=[x["questionId"] for x in right])["accuracy"] == 100
 
 
@@ -354,23 +398,27 @@ def test_ids_and_files_as_other_programs_save_them(answered, tmp_path):
         ('[{"question_index": 0.5, "answer": "no"}]', "entry 0 needs"),
     ],
 )
-def test_a_wrong_file_of_predictions_is_named(score, data, tmp_path, text, cause):
+def test_a_wrong_file_of_predictions_is_named(score, generated, tmp_path, text, cause):
     (path := tmp_path / "p.json").write_text(text)
-    assert f"p.json: {cause}" in score("clevr", data / QUESTIONS["clevr"][0], path, status=1)
+    assert f"p.json: {cause}" in score("clevr", generated / QUESTIONS["clevr"][0], path, status=1)
 
 
 @pytest.mark.parametrize(
     ("name", "file", "cause"),
     [
-        ("vqa", "vqa2/questions_subset.json.gz", "no list of 'annotations'.*visualqa.org"),
+        (
+            "vqa",
+            "vqa/v2_OpenEnded_mscoco_val2014_questions.json",
+            "no list of 'annotations'.*visualqa.org",
+        ),
         ("gqa", "gqa/none.json", "No such file.*dorarad/gqa"),
         ("gqa", QUESTIONS["clevr"][0], "entry info: .*dorarad/gqa"),
         ("clevr", QUESTIONS["clevr"][0].replace("train", "test"), "entry 0 has no answer"),
-        ("hico", "hico/vcl_unseen.json", "`annotation`.*hicodet"),
+        ("hico", QUESTIONS["clevr"][0], "`annotation`.*hicodet"),
     ],
 )
-def test_a_wrong_file_of_annotations_is_named(score, data, tmp_path, name, file, cause):
-    printed = score(name, data / file, write(tmp_path / "p.json", []), status=1)
+def test_a_wrong_file_of_annotations_is_named(score, generated, tmp_path, name, file, cause):
+    printed = score(name, generated / file, write(tmp_path / "p.json", []), status=1)
     assert re.search(f"{file}: .*{cause}", printed)
 
 

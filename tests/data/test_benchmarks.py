@@ -11,7 +11,7 @@ from relvit_keras.data import load_cogent, load_gqa, load_hico, load_vqa, load_v
 from relvit_keras.datasets.hico import class_lists
 from relvit_keras.errors import InputError
 from tests import standins
-from tests.standins import read, write
+from tests.standins import HICO_LABELS, read, write
 
 GQA_TRAIN = "questions1.2/train_balanced_questions.json"
 VQA_TRAIN = "v2_mscoco_train2014_annotations.json"
@@ -31,9 +31,9 @@ def data(test_data):
 
 
 @pytest.fixture(scope="module")
-def originals(data, tmp_path_factory):
+def originals(tmp_path_factory):
     names = ("hico", "gqa", "cogent", "vqa")
-    return {name: getattr(standins, name)(data, tmp_path_factory.mktemp(name)) for name in names}
+    return {name: getattr(standins, name)(tmp_path_factory.mktemp(name)) for name in names}
 
 
 @pytest.fixture
@@ -78,20 +78,38 @@ def test_hico_systematic_splits(data, hico_labels, split, key, left, published):
     assert re.search(f"train +{left:,} +{published:,}", table.counts())
 
 
+@pytest.mark.parametrize("level", ["easy", "hard"])
+def test_a_systematic_split_drops_each_training_image_with_an_unseen_class(originals, level):
+    whole, table = (load_hico(originals["hico"], x) for x in ("original", f"systematic-{level}"))
+    unseen = {HICO_LABELS[index] for index in class_lists()[f"unseen_{level}"]}
+    assert table.rows("train") == [r for r in whole.rows("train") if unseen.isdisjoint(r.labels)]
+    assert 0 < len(table.rows("train")) < len(whole.rows("train"))
+    assert table.rows("test") == whole.rows("test")
+    assert unseen & {label for row in table.rows("test") for label in row.labels}
+    assert table.labels == HICO_LABELS
+
+
+def test_hicos_first_published_record(data):
+    verbs = ("race", "ride", "sit_on", "straddle")
+    row = load_hico(data / "hico").records[0]
+    assert row.image == str(data / "hico/images/train2015/HICO_train2015_00000001.jpg")
+    assert row.labels == row.concepts == tuple(f"{verb}:motorcycle" for verb in verbs)
+
+
 @pytest.mark.parametrize("concepts", ["class", "verb", "object"])
-def test_hico_records(originals, hico_labels, concepts):
+def test_hico_records(originals, concepts):
     folder = originals["hico"]
     table, content = load_hico(folder, concepts=concepts), loadmat(folder / "anno.mat")
     for half in ("train", "test"):
         names, marks = content[f"list_{half}"], content[f"anno_{half}"].T
         for row, name, values in zip(table.rows(half), names, marks, strict=True):
             assert row.image == str(folder / "images" / f"{half}2015" / name[0][0])
-            assert set(row.labels) == {hico_labels[i] for i in range(600) if values[i] == 1}
-    verbs = ("race", "ride", "sit_on", "straddle")
+            assert set(row.labels) == {HICO_LABELS[i] for i in range(600) if values[i] == 1}
+    verbs = ("verb_1", "verb_2", "verb_3")
     expected = {
-        "class": tuple(f"{verb}:motorcycle" for verb in verbs),
+        "class": tuple(f"{verb}:thing_0" for verb in verbs),
         "verb": verbs,
-        "object": ("motorcycle",),
+        "object": ("thing_0",),
     }
     assert table.records[0].concepts == expected[concepts]
     assert not any(row.concepts for row in table.rows("test"))
@@ -130,6 +148,19 @@ def test_gqa_records(laid_out):
     table.require_images()
 
 
+def test_gqa_records_from_published_entries(data, tmp_path):
+    for name, source in {"train": "val", "val": "testdev"}.items():
+        path = data / "gqa" / f"{source}_questions_subset.json"
+        shutil.copyfile(path, tmp_path / f"{name}_balanced_questions.json")
+    table = load_gqa(tmp_path)
+    for split, name in {"train": "train", "val_balanced": "val"}.items():
+        assert [(r.id, Path(r.image).stem, r.question, *r.labels) for r in table.rows(split)] == [
+            (key, x["imageId"], x["question"], x["answer"])
+            for key, x in read(tmp_path / f"{name}_balanced_questions.json").items()
+            if x["isBalanced"]
+        ]
+
+
 def test_gqa_trains_on_short_questions_and_tests_on_long_ones(originals):
     table = load_gqa(originals["gqa"], max_steps=4)
     assert counts(table) == {"train": 12, "val_balanced": 4}
@@ -142,8 +173,14 @@ def test_gqa_trains_on_short_questions_and_tests_on_long_ones(originals):
         load_gqa(originals["gqa"], max_steps=20)
 
 
-def test_cogent_records(originals):
-    folder = originals["cogent"]
+@pytest.mark.parametrize("source", ["generated", "published"])
+def test_cogent_records(laid_out, source, request):
+    folder = laid_out("cogent")
+    if source == "published":  # Plain CLEVR's files have the same form.
+        clevr = request.getfixturevalue("data") / "clevr/CLEVR_v1.0/questions"
+        for part in ("trainA", "valA", "valB"):
+            path = folder / "questions" / f"CLEVR_{part}_questions.json"
+            shutil.copyfile(clevr / f"CLEVR_{part[:-1]}_questions.json", path)
     table = load_cogent(folder)
     for split, part in {"train": "trainA", "valA": "valA", "valB": "valB"}.items():
         entries = read(folder / "questions" / f"CLEVR_{part}_questions.json")["questions"]
@@ -172,6 +209,29 @@ def test_vqa_records_from_files_with_the_official_header(data, tmp_path):
     assert row.image == str(tmp_path / "train2014" / "COCO_train2014_000000458752.jpg")
     assert row.credit == pytest.approx({"net": 1, "netting": 0.3, "mesh": 0.3})
     assert row.question_type == "other"
+
+
+def test_vqa_records(laid_out):
+    folder = laid_out("vqa")
+    content = read(folder / VQA_TRAIN)
+    votes = ["hat"] * 7 + ["cap"] * 2 + ["bonnet"]
+    content["annotations"][2]["answers"] = [{"answer": vote} for vote in votes]
+    write(folder / VQA_TRAIN, content)
+
+    table = load_vqa(folder)
+    assert counts(table) == {"train": 12, "val2014": 12}
+    for split, part in {"train": "train2014", "val2014": "val2014"}.items():
+        entries = read(folder / f"v2_OpenEnded_mscoco_{part}_questions.json")["questions"]
+        assert [(row.id, Path(row.image), row.question) for row in table.rows(split)] == [
+            (
+                str(x["question_id"]),
+                folder / part / f"COCO_{part}_000000{x['image_id']}.jpg",
+                x["question"],
+            )
+            for x in entries
+        ]
+    assert table.records[2].credit == pytest.approx({"hat": 1, "cap": 0.6, "bonnet": 0.3})
+    assert [row.question_type for row in table.records[:3]] == ["yes/no", "number", "other"]
 
 
 def test_vqa_answers_are_the_most_frequent_in_their_usual_spelling(laid_out):

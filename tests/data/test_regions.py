@@ -48,12 +48,17 @@ def assert_holds(store, features):
         np.testing.assert_array_equal(store[image], expected, strict=True)
 
 
-def test_published_rows_convert_exactly(test_data):
+@pytest.mark.parametrize("source", ["generated", "published"])
+def test_full_rows_convert_exactly(source, path, request):
+    if source == "published":
+        path = request.getfixturevalue("test_data") / "data" / "butd" / TSV
+    else:
+        write_regions(path, range(10), (36, 2048))
     expected = {}
-    for line in (test_data / "data" / "butd" / TSV).read_text().splitlines():
+    for line in path.read_text().splitlines():
         image, *_, values = line.split("\t")
         expected[image] = np.frombuffer(base64.b64decode(values), np.float32).reshape(36, 2048)
-    store = store_regions(test_data / "data" / "butd")
+    store = store_regions(path.parent)
     assert store.shape == (36, 2048)
     assert_holds(store, expected)
     assert store.count == len(expected) == 10

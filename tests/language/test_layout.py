@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from relvit_keras import InputError
 from relvit_keras.language import layout_from_heads, layouts
+from tests.standins import CLEVR_FORMS
 
 
 def groups(words, level):
@@ -29,12 +30,16 @@ def test_the_papers_example():
     assert (layout[:, 8:] == -1).all()
 
 
-def test_clevr_groups_only_merge_into_one(test_data):
-    lines = (test_data / "data/clevr/val_questions_2000.jsonl").read_text().splitlines()
-    questions = [json.loads(line)["question"] for line in lines]
+@pytest.mark.parametrize(("source", "count"), [("generated", 8), ("published", 2000)])
+def test_clevr_groups_only_merge_into_one(source, count, request):
+    if source == "published":
+        path = request.getfixturevalue("test_data") / "data/clevr/val_questions_2000.jsonl"
+        questions = [json.loads(line)["question"] for line in path.read_text().splitlines()]
+    else:
+        questions = [question.format("red") for _, question, _ in CLEVR_FORMS]
     for prune in (False, True):
         words, layout = layouts(questions, 4, 46, prune=prune)
-        assert layout.shape == (2000, 4, 46)
+        assert layout.shape == (count, 4, 46)
         assert_groups_only_merge_into_one(layout)
         assert ((layout[:, 0] >= 0) == (words != "")).all() != prune
 

@@ -10,11 +10,11 @@ from tests.helpers import ROOT
 
 
 @pytest.fixture(scope="session")
-def downloads(test_data, tmp_path_factory):
+def downloads(tmp_path_factory):
     """Each benchmark's folder, by the name that the manual gives it."""
-    root, data = tmp_path_factory.mktemp("downloads"), test_data / "data"
+    root = tmp_path_factory.mktemp("downloads")
     layouts = {"hico": "hico", "gqa": "gqa", "vqa": "vqa", "CLEVR_CoGenT_v1.0": "cogent"}
-    return {name: getattr(standins, kind)(data, root / name) for name, kind in layouts.items()}
+    return {name: getattr(standins, kind)(root / name) for name, kind in layouts.items()}
 
 
 @pytest.fixture(autouse=True)

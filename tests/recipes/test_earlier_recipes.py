@@ -92,13 +92,15 @@ def test_the_recipe_for_easy_vqa(earlier, capsys):
 
 @slow
 @pytest.mark.parametrize("name", ["relations", "cogent", "actions"])
-def test_a_study(name, earlier, test_data, monkeypatch, capsys):
+def test_a_study(name, earlier, request, monkeypatch, capsys):
     def briefly(table, variants, *rest, compare=rk.training.compare):
         few = [row for split in table.splits for row in table.rows(split)[:: len(table) // 400]]
         short = {key: replace(settings, epochs=1) for key, settings in variants.items()}
         return compare(replace(table, records=tuple(few)), short, *rest)
 
     monkeypatch.setattr(rk.training, "compare", briefly)
-    photos = [test_data / "data/stanford40/table.csv"] * (name == "actions")
+    photos = []
+    if name == "actions":  # The others draw their own.
+        photos = [request.getfixturevalue("test_data") / "data/stanford40/table.csv"]
     earlier(f"study_{name}.py", *photos, "--seeds", 1)
     assert "same_concept_cosine" in capsys.readouterr().out
