@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import relvit_keras as rk
-from relvit_keras.training.recorder import RunRecorder
+from tests.snapshots import copied_after_one_epoch
 from tests.standins import read
 
 SMOKE = "--smoke", "--random-weights", "--out", "run"
@@ -43,18 +43,10 @@ def test_hico(recipe, relvit, downloads):
     assert_exports(relvit)
 
 
-def test_resumed_recipe_ends_as_an_unbroken_one(recipe, monkeypatch):
+def test_resumed_recipe_ends_as_an_unbroken_one(recipe):
     flags = "hico.py", "hico", "--smoke", *SMALL, "--epochs", 2, "--batch-size", 4
-    recipe(*flags, "--out", "whole")
-
-    def interrupt(_, epoch, logs=None, begin=RunRecorder.on_epoch_begin):
-        if epoch:
-            raise KeyboardInterrupt
-        begin(_, epoch, logs)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RunRecorder, "on_epoch_begin", interrupt)
-        recipe(*flags, "--out", "broken")
+    with copied_after_one_epoch(Path("whole"), Path("broken")):
+        recipe(*flags, "--out", "whole")
     with pytest.raises(rk.InputError, match="queue_size 10, not 5"):
         recipe(*flags, "--out", "broken", "--resume", "--queue-size", 5)
     recipe(*flags, "--out", "broken", "--resume")

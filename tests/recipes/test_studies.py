@@ -29,6 +29,12 @@ def study(monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def drawn_once(tmp_path_factory):
+    """An `--out` that keeps the scenes of `relations`, for tests that stop before it trains."""
+    return tmp_path_factory.mktemp("relations")
+
+
 @pytest.fixture
 def planned(study, monkeypatch):
     """The table and variants that a study would compare."""
@@ -56,10 +62,10 @@ def photo_table(path, train=20, extra=""):
     return path
 
 
-def test_tuning_sees_no_test_scene_or_unseen_pair(planned):
+def test_tuning_sees_no_test_scene_or_unseen_pair(planned, drawn_once):
     images, unseen = [], []
     for flags in (["--tune"], []):
-        table, _ = planned("relations", *flags)
+        table, _ = planned("relations", "--out", drawn_once, *flags)
         images.append({Path(row.image).read_bytes() for row in table.records})
         unseen.append(set(table.labels) - {row.labels[0] for row in table.rows("train")})
     assert images[0].isdisjoint(images[1])
@@ -101,19 +107,19 @@ def test_the_study_of_pairs_tunes_on_training_rows_alone(planned, scenes):
     assert set(tuning.labels) - {row.labels[0] for row in tuning.rows("train")}
 
 
-def test_the_teachers_settings_reach_the_model(study, monkeypatch):
+def test_the_teachers_settings_reach_the_model(study, drawn_once, monkeypatch):
     def stop(model, *_, **__):
         raise Stopped(model.auxiliary.teacher.momentum, model.auxiliary.temperatures["teacher"])
 
     def guided_first(table, variants, *rest):
         teacher = {"teacher_momentum": 0.99, "teacher_temperature": 0.02}
         guided = replace(variants["relvit"], **teacher)
-        return compare(table, {"guided": guided} | variants, *rest)
+        return compare(table, {"guided": guided, "none": variants["none"]}, *rest)
 
     monkeypatch.setattr(keras.Model, "fit", stop)
     monkeypatch.setattr(rk.training, "compare", guided_first)
     with pytest.raises(Stopped) as stopped:
-        study("relations")
+        study("relations", "--out", drawn_once)
     assert stopped.value.args == (0.99, 0.02)
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -32,13 +33,12 @@ def test_of_a_thousand_studies_it_flags(gap, least, most):
     assert least <= flagged <= most
 
 
-def test_compares_on_a_systematic_split_and_trains_nothing_twice(relvit, scenes, tmp_path):
-    table, out = tmp_path / "split.jsonl", tmp_path / "study"
-    assert "never sees 'on:box'" in relvit("split", scenes, "--out", table, "--pairs", "on:box")
-    variants = "--variant", "slow", "--variant", "fast=--learning-rate 0.1"
-    command = "compare", table, "--out", out, *FLAGS, *variants
+def test_compares_on_a_systematic_split_and_trains_nothing_twice(relvit, compared, tmp_path):
+    out = shutil.copytree(compared.folder, tmp_path / "study")
+    command = *compared.command, "--out", out
 
-    assert list(relvit(*command, "--validation-only", "--json")["splits"]) == ["val"]
+    assert "never sees 'on:box'" in compared.split
+    assert list(compared.result["splits"]) == ["val"]
     assert not list(out.rglob("metrics.json"))
     saved = {path: path.stat().st_mtime_ns for path in out.rglob("*.safetensors")}
     result = relvit(*command, "--json")

@@ -10,37 +10,15 @@ import pytest
 import relvit_keras as rk
 from relvit_keras.training import RunRecorder
 from tests.helpers import SHORT_FLAGS, assert_same_checkpoint, small_backbone, train
+from tests.snapshots import copied_after_one_epoch
 
 QUICK = "--backbone", "tiny_cnn", "--image-size", 16, "--aux", "none"
 CHECKPOINT = "checkpoint.safetensors"
 
 
-class Stop(Exception):
-    pass
-
-
 @pytest.fixture
 def run(untouched, tmp_path):
     return shutil.copytree(untouched, tmp_path / "run")
-
-
-@pytest.fixture
-def interrupted(relvit, monkeypatch):
-    """Runs a command until its second epoch begins."""
-
-    def run(*command):
-        begin = RunRecorder.on_epoch_begin
-
-        def stop(recorder, epoch, logs=None):
-            if epoch == 1:
-                raise Stop
-            begin(recorder, epoch, logs)
-
-        with monkeypatch.context() as patch, pytest.raises(Stop):
-            patch.setattr(RunRecorder, "on_epoch_begin", stop)
-            relvit(*command)
-
-    return run
 
 
 def stamp(path):
@@ -56,9 +34,9 @@ def test_a_finished_run_without_its_checkpoint_is_left_alone(relvit, run, scenes
     assert found["test"]["map"] == pytest.approx(scores["test"]["map"])
 
 
-def test_so_are_the_runs_of_a_comparison(relvit, scenes, tmp_path):
-    command = "compare", scenes, "--out", tmp_path, *QUICK, "--epochs", 1, "--seeds", 1, "--json"
-    command += "--variant", "slow", "--variant", "fast=--learning-rate 0.1"
+def test_so_are_the_runs_of_a_comparison(relvit, compared, tmp_path):
+    out = shutil.copytree(compared.folder, tmp_path / "out", ignore=lambda *_: ["seed-1"])
+    command = *compared.command, "--out", out, "--seeds", 1, "--json"
     result = relvit(*command)
     for path in tmp_path.rglob(CHECKPOINT):
         path.unlink()
@@ -67,22 +45,22 @@ def test_so_are_the_runs_of_a_comparison(relvit, scenes, tmp_path):
     assert len(before) == 2 and before == {path: stamp(path) for path in before}
 
 
-def test_an_unfinished_one_does_not_start_over(relvit, interrupted, scenes, tmp_path):
-    command = "train", scenes, "--out", tmp_path, *QUICK, "--epochs", 2, "--resume"
-    interrupted(*command)
-    (tmp_path / CHECKPOINT).unlink()
-    before = stamp(tmp_path / "model.keras")
+def test_an_unfinished_one_does_not_start_over(relvit, unfinished, scenes, tmp_path):
+    run = shutil.copytree(unfinished, tmp_path / "run")
+    command = "train", scenes, "--out", run, *SHORT_FLAGS, "--resume"
+    (run / CHECKPOINT).unlink()
+    before = stamp(run / "model.keras")
     assert "would replace its trained model" in relvit(*command, status=1)
-    assert stamp(tmp_path / "model.keras") == before
+    assert stamp(run / "model.keras") == before
 
 
 def test_stored_features_come_from_the_runs_own_weights(
-    relvit, interrupted, question_scenes, tmp_path, monkeypatch
+    relvit, question_scenes, tmp_path, monkeypatch
 ):
     flags = *QUICK, "--trainable-blocks", 0, "--epochs", 2
-    whole = train(question_scenes, tmp_path / "whole", *flags)
+    with copied_after_one_epoch(tmp_path / "whole", tmp_path / "run"):
+        whole = train(question_scenes, tmp_path / "whole", *flags)
     command = "train", question_scenes, "--out", tmp_path / "run", *flags, "--resume"
-    interrupted(*command)
     # Another backend draws other weights from the same seed.
     seed = keras.utils.set_random_seed
     monkeypatch.setattr(keras.utils, "set_random_seed", lambda number: seed(number + 1))
@@ -111,14 +89,12 @@ def test_a_script_that_stored_them_from_other_weights_is_refused(question_scenes
         fit(seed=1, epochs=2)
 
 
-def test_a_replaced_backbone_file_is_noticed_and_changes_nothing(
-    relvit, interrupted, scenes, tmp_path
-):
+def test_a_replaced_backbone_file_is_noticed_and_changes_nothing(relvit, scenes, tmp_path):
     small_backbone(16).save(file := tmp_path / "backbone.keras")
     flags = "--backbone", file, "--image-size", 16, "--aux", "none", "--epochs", 2
-    whole = train(scenes, tmp_path / "whole", *flags)
+    with copied_after_one_epoch(tmp_path / "whole", tmp_path / "run"):
+        whole = train(scenes, tmp_path / "whole", *flags)
     command = "train", scenes, "--out", tmp_path / "run", *flags, "--resume"
-    interrupted(*command)
     other = small_backbone(16)
     other.layers[-1].activation = keras.activations.relu  # No checkpoint would undo this.
     other.save(file)
@@ -126,13 +102,20 @@ def test_a_replaced_backbone_file_is_noticed_and_changes_nothing(
     assert_same_checkpoint(tmp_path / "run", whole)
 
 
-@pytest.fixture
-def moved(scenes, tmp_path):
+@pytest.fixture(scope="module")
+def left_behind(scenes, tmp_path_factory):
     """The folder of a finished run, and its table in the place that it has since been moved to."""
-    data = shutil.copytree(scenes.parent, tmp_path / "old")
-    run = train(data / scenes.name, tmp_path / "run", *QUICK, "--epochs", 1)
+    folder = tmp_path_factory.mktemp("moved")
+    data = shutil.copytree(scenes.parent, folder / "old")
+    run = train(data / scenes.name, folder / "run", *QUICK, "--epochs", 1)
     rk.load_run(run).calibrate()
-    return run, data.rename(tmp_path / "new") / scenes.name
+    return run, data.rename(folder / "new") / scenes.name
+
+
+@pytest.fixture
+def moved(left_behind, tmp_path):
+    run, table = left_behind
+    return shutil.copytree(run, tmp_path / "run"), table
 
 
 def test_a_finished_run_follows_its_images(relvit, moved):

@@ -1,6 +1,7 @@
 """The linear probe that a run starts from."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tests.backbones.checkpoints import save_checkpoint
 from tests.helpers import assert_all_close, assert_same_checkpoint, to_numpy, values
 
 SMALL = Settings(backbone="tiny_cnn", image_size=16)
+ONE_EPOCH = replace(SMALL, probe="on", epochs=1)
 
 
 def history(run):
@@ -134,20 +136,28 @@ def test_a_pretrained_backbone_gets_one_unasked(relvit, scenes, pretrained, tmp_
     assert [logs["epoch"] for logs in history(tmp_path)] == [0, 1]
 
 
-@pytest.mark.parametrize("lost", [[], ["checkpoint.safetensors"]])
-def test_a_run_that_stops_after_its_probe_ends_as_if_it_had_not(scenes, tmp_path, lost):
+@pytest.fixture(scope="module")
+def probed(scenes, tmp_path_factory):
+    """A folder with a run that `stopped` after its probe, and the `whole` one."""
+
     class Failing(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             raise ZeroDivisionError
 
-    settings, run = replace(SMALL, probe="on", epochs=1), tmp_path / "stopped"
+    folder = tmp_path_factory.mktemp("probed")
     with pytest.raises(ZeroDivisionError):
-        rk.train(scenes, run, settings, callbacks=[Failing()])
+        rk.train(scenes, folder / "stopped", ONE_EPOCH, callbacks=[Failing()])
+    rk.train(scenes, folder / "whole", ONE_EPOCH)
+    return folder
+
+
+@pytest.mark.parametrize("lost", [[], ["checkpoint.safetensors"]])
+def test_a_run_that_stops_after_its_probe_ends_as_if_it_had_not(probed, scenes, tmp_path, lost):
+    run = shutil.copytree(probed / "stopped", tmp_path / "run")
     for name in lost:
         (run / name).unlink()
-    rk.train(scenes, run, settings, resume=True)
-    rk.train(scenes, tmp_path / "whole", settings)
-    assert_same_checkpoint(run, tmp_path / "whole")
+    rk.train(scenes, run, ONE_EPOCH, resume=True)
+    assert_same_checkpoint(run, probed / "whole")
     assert [logs["epoch"] for logs in history(run)] == [0, 1]
 
 
