@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SELECTED := not slow
-PARTS := test-tensorflow test-jax test-torch test-once
+# The longest come first, so that both cores are busy to the end.
+PARTS := test-once test-tensorflow test-serving test-jax test-torch
+JOBS ?= 2
 CONDA ?= $(shell command -v micromamba || command -v conda)
 
 # Bytecode is written on first import: pip would take minutes over modules that nothing uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all lint $(PARTS)
+.PHONY: setup demo test test-all lint gpu-check $(PARTS)
 
 setup: .venv/installed .venv/english
 
@@ -36,7 +38,7 @@ demo: setup
 
 # Side by side: most of a test's time goes on tracing and compiling, which use one core.
 test: setup
-	$(MAKE) --no-print-directory --keep-going --jobs 4 $(PARTS) lint
+	$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(PARTS) lint
 
 test-all:
 	$(MAKE) --no-print-directory test SELECTED='slow or not slow'
@@ -50,4 +52,11 @@ test-tensorflow test-jax test-torch: test-%: setup
 	KERAS_BACKEND=$* $(BIN)/pytest -q -m 'every_backend and ($(SELECTED))'
 
 test-once: setup
-	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m 'not every_backend and ($(SELECTED))'
+	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m 'not every_backend and ($(SELECTED))' --ignore tests/serving
+
+test-serving: setup
+	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m 'not every_backend and ($(SELECTED))' tests/serving
+
+# In the active environment, which has the GPU's libraries; `make setup` installs none.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py

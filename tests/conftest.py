@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,10 @@ EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
 
 
 def pytest_collection_modifyitems(items):
+    if "tensorflow" in sys.modules:
+        from tests.tracing import trace_quickly
+
+        trace_quickly()
     gc.freeze()
     for item in items:
         if item.path.parent.name in EVERY_BACKEND:

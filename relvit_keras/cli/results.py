@@ -96,6 +96,4 @@ def _require_found(contents: Contents, names: Sequence[str | int], skips: bool) 
         if missing:
             more = f" (likewise {counted(len(missing) - 1, 'more image')})" * (len(missing) > 1)
             raise InputError(f"{missing[0]}: No such file or directory{more}", hint=_SKIP_HINT)
-        if len(set(names)) <= _FEW_IMAGES:  # Nor should a broken file wait for the backend.
-            for name in set(names):
-                decode_file(str(name))
+        decode_file(str(names[0]))  # Nor should a broken one wait for the backend.
