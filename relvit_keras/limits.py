@@ -1,5 +1,6 @@
 """The sizes past which input is refused. `docs/data.md` states them."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,10 @@ MAX_WORDS = 256  # Routing's memory grows with its square.
 CLASSES = 50_000  # ImageNet-21k has 21,841.
 
 _CONTAINER = Path("/sys/fs/cgroup/memory.max")
+_SMALLER_DICTIONARY = (
+    "Use fewer concepts, a smaller image size, a float16 dictionary (--dictionary-dtype), or "
+    "--aux esvit, which has none"
+)
 
 
 def require_pixels(width: int, height: int) -> None:
@@ -44,14 +49,18 @@ def up_to(most: int) -> Callable[..., None]:
     return require
 
 
-def require_dictionary_fits(size: int, copies: int = 1) -> None:
-    """`size` is in bytes. Writing a checkpoint takes a second copy."""
+def require_dictionary_fits(size: int, copies: int = 1, free_on_gpu: float = math.inf) -> None:
+    """Sizes are in bytes. Writing a checkpoint takes a second copy, which is never on a GPU."""
+    if size > free_on_gpu:
+        raise InputError(
+            f"the dictionary would take {size / 1e9:,.1f} GB, but {free_on_gpu / 1e9:,.1f} GB are "
+            f"free on the GPU. {_SMALLER_DICTIONARY}"
+        )
     if size * copies > (free := free_memory()):
         raise InputError(
             f"the dictionary would take {size / 1e9:,.1f} GB"
             f"{', and as much again while it is saved' * (copies > 1)}, but {free / 1e9:,.1f} GB "
-            "are free. Use fewer concepts, a smaller image size, a float16 dictionary "
-            "(--dictionary-dtype), or --aux esvit, which has none"
+            f"are free. {_SMALLER_DICTIONARY}"
         )
 
 

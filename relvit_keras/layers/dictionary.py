@@ -9,6 +9,7 @@ from keras import ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backend.memory import free_gpu_memory
 from relvit_keras.choices import DICTIONARY_DTYPES, SAMPLINGS
 from relvit_keras.errors import require_choice, require_positive
 from relvit_keras.limits import require_dictionary_fits
@@ -81,7 +82,8 @@ class ConceptFeatureDictionary(keras.layers.Layer):
         # keeps every shape static.
         rows = self.num_concepts * self.queue_size + 1
         item_bytes = np.dtype(self.storage_dtype or self.variable_dtype).itemsize
-        require_dictionary_fits(math.prod([rows, *features_shape[1:], item_bytes]))
+        size = math.prod([rows, *features_shape[1:], item_bytes])
+        require_dictionary_fits(size, free_on_gpu=free_gpu_memory())
         self.slots = self.add_weight(
             shape=(rows, *features_shape[1:]), dtype=self.storage_dtype, name="slots", **state
         )
