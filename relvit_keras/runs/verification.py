@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from relvit_keras.choices import DEFAULT_THRESHOLD
@@ -21,6 +22,15 @@ def verify_server(
     run: Contents, client: Client, images: Sequence[str], question: str | None
 ) -> dict[str, Any]:
     """Compare the two on `images`, or else on some of the run's held-out rows."""
+    # A GPU may multiply in TF32, whose rounding alone can exceed the tolerance. The model is
+    # loaded in here too, so that its weights are on the CPU.
+    with keras.device("cpu:0"):
+        return _compare(run, client, images, question)
+
+
+def _compare(
+    run: Contents, client: Client, images: Sequence[str], question: str | None
+) -> dict[str, Any]:
     card = client.card()
     if card["source"].get("sha256") == run.origin()["sha256"]:
         run = run.with_labels(card["classes"])  # The export may have chosen others.

@@ -2,13 +2,19 @@
 
 import json
 import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from sklearn.metrics import recall_score
 
 import relvit_keras as rk
+from relvit_keras.runs.contents import Contents
+from relvit_keras.runs.run import contents_of
+from relvit_keras.runs.verification import verify_server
 from relvit_keras.serving import Client
+from relvit_keras.tasks.predictor import Predictor
 from tests.helpers import BACKEND, QUESTION_FLAGS, train
 from tests.serving.checks import assert_same_predictions, assert_serves_as_it_predicts
 
@@ -86,6 +92,32 @@ def test_a_classifier_from_calibrate_to_verify(relvit, run, server, photos, monk
         patch.setattr(Client, "predict", lambda *_, **__: diverged)
         assert "differ by up to nan" in relvit("verify", run, server.rest, *photos, status=1)
     assert "Servable not found" in relvit("verify", run, server.rest, "--name", "x", status=1)
+
+
+def test_verify_loads_and_runs_the_model_on_the_cpu(photo_run, monkeypatch):
+    class Stop(Exception):
+        pass
+
+    @contextmanager
+    def device(name):
+        scopes.append(name)
+        yield
+        scopes.pop()
+
+    def noting(function):
+        return lambda *arguments: seen.append(list(scopes)) or function(*arguments)
+
+    def stop(*_, **__):
+        raise Stop
+
+    scopes, seen, contents = [], [], contents_of(rk.load_run(photo_run))
+    monkeypatch.setattr("keras.device", device)
+    monkeypatch.setattr(Contents, "load_model", noting(Contents.load_model))
+    monkeypatch.setattr(Predictor, "__call__", noting(Predictor.__call__))
+    client = SimpleNamespace(card=lambda: {"source": {}, "classes": contents.labels}, predict=stop)
+    with pytest.raises(Stop):
+        verify_server(contents, client, [], None)
+    assert seen == [["cpu:0"]] * 2
 
 
 def test_a_routed_mcan_from_inside_rubi_and_relvit(relvit, routed_export, server, photos):
