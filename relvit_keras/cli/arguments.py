@@ -11,6 +11,7 @@ from relvit_keras._version import __version__
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import add_flag, flag_of
 from relvit_keras.errors import InputError
+from relvit_keras.serving.exporting.formats import FORMATS, SAVEDMODEL
 from relvit_keras.settings import DECLARED, FIELDS, names_with
 
 _FLAGS = [name for name, declared in DECLARED.items() if declared.help]
@@ -170,6 +171,13 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
     export.add_argument(
         "--top", type=int, default=5, metavar="K", help="labels in a reply (default: 5)"
+    )
+    export.add_argument(
+        "--format",
+        choices=FORMATS,
+        default=SAVEDMODEL,
+        help="savedmodel, the default, is for TF Serving. onnx and litert write one file that "
+        "takes pixels, by default under exports/",
     )
     _add_labels(export)
 

@@ -160,17 +160,21 @@ def compare(arguments: Namespace) -> Outcome:
 
 def export(arguments: Namespace) -> Outcome:
     from relvit_keras.runs.run import load_run
-    from relvit_keras.serving.exporting.versions import config_advice
+    from relvit_keras.serving.exporting.formats import FORMATS, SAVEDMODEL
 
-    folder = arguments.to or Path("savedmodels", Path(arguments.run).resolve().name)
-    path = load_run(arguments.run).export(folder, top=arguments.top, labels=arguments.labels)
+    format, name = arguments.format, Path(arguments.run).resolve().name
+    usual = (
+        Path("savedmodels", name) if format == SAVEDMODEL else Path("exports", f"{name}-{format}")
+    )
+    folder, options = arguments.to or usual, {"top": arguments.top, "labels": arguments.labels}
+    path = load_run(arguments.run).export(folder, format=format, **options)
     name = folder.resolve().name
     result = {"path": str(path), "name": name, "version": int(path.name)}
     lines = [f"Version {path.name} of {name} is in {path}"]
-    if ask := read_json(path / "assets.extra" / "card.json")["ask"]:
+    if ask := read_json(path / FORMATS[format].card).get("ask"):
         result["agreement"] = ask["agreement"]
         lines.append(text.agreement(ask["agreement"]))
-    return Outcome(result, "\n".join([*lines, *config_advice(folder)]))
+    return Outcome(result, "\n".join(lines))
 
 
 def verify(arguments: Namespace) -> Outcome:

@@ -1,4 +1,4 @@
-"""A run's model as a SavedModel, with the run's thresholds, scores, parser and name."""
+"""A run's model as an export, with the run's thresholds, scores, parser and name."""
 
 import warnings
 from dataclasses import replace
@@ -8,13 +8,15 @@ from relvit_keras.errors import InputError
 from relvit_keras.runs.agreement import measure_agreement
 from relvit_keras.runs.contents import Contents
 from relvit_keras.runs.parser import parser_of
+from relvit_keras.serving.exporting.formats import SAVEDMODEL
 from relvit_keras.serving.exporting.plan import Plan, make_plan
 from relvit_keras.serving.exporting.publishing import publish, require_publishable
 
 _ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "rows")
 
 
-def export(contents: Contents, folder: Path, top: int) -> Path:
+def export(contents: Contents, folder: Path, top: int, format: str) -> Path:
+    require_publishable(folder, format)  # Before the model loads, and a parser is fitted.
     model, predictor = contents.model, contents.predictor
     plan = make_plan(
         model,
@@ -24,6 +26,7 @@ def export(contents: Contents, folder: Path, top: int) -> Path:
         thresholds=contents.thresholds(),
         encoder=predictor.encoder,
         backbone=contents.backbone_of(model),
+        format=format,
         **contents.source.export_options(model),
     )
     scores = {
@@ -32,8 +35,7 @@ def export(contents: Contents, folder: Path, top: int) -> Path:
     }
     offsets = None if predictor.offsets is None else predictor.offsets.tolist()
     plan = replace(plan, offsets=offsets, scores=scores, source=contents.origin())
-    if plan.encoder and plan.encoder.num_layers:
-        require_publishable(folder)  # Before the minute that a parser takes.
+    if format == SAVEDMODEL and plan.encoder and plan.encoder.num_layers:
         plan = _with_parser(plan, contents)
     return publish(model, plan, folder)
 

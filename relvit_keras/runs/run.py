@@ -181,18 +181,24 @@ class Run:
         return calibration.calibrate(self._contents, other, recall, precision, unseen_bias)
 
     def export(
-        self, folder: str | os.PathLike[str], *, top: int = 5, labels: Iterable[str] | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        format: str = "savedmodel",
+        top: int = 5,
+        labels: Iterable[str] | None = None,
     ) -> Path:
-        """Write the next SavedModel version in `folder`, and return it. See `serving.export`.
+        """Export the model as the next version in `folder`, and return that version's folder.
 
-        The first export of a routed model takes a few minutes more, to fit the parser of the
+        The first SavedModel of a routed model takes a few minutes more, to fit the parser of the
         signature `ask`. The run keeps that for later exports.
 
         Args:
             folder: The model's folder, such as `savedmodels/photos`.
-            top: How many of the best labels a reply holds.
+            format: `"savedmodel"` for TF Serving, `"onnx"` or `"litert"`. See `serving.export`.
+            top: How many of the best labels a SavedModel's reply holds.
             labels: As for `predict`.
         """
         from relvit_keras.runs.exporting import export
 
-        return export(self._contents.with_labels(labels), Path(folder), top)
+        return export(self._contents.with_labels(labels), Path(folder), top, format)

@@ -1,4 +1,4 @@
-"""SavedModels for TF Serving, and a client for the server.
+"""Exports for TF Serving, ONNX Runtime and LiteRT, and a client for TF Serving.
 
 `__init__.pyi` lists the public names, which load on first use.
 """

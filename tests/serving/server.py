@@ -1,4 +1,6 @@
-"""A stand-in for TF Serving on loopback: `python server.py REPOSITORY` prints its two ports.
+"""A stand-in for TF Serving on loopback: `python server.py REPOSITORY`.
+
+It prints its two ports and its version of TensorFlow.
 
 It loads each version through a session and replays its warm-up records, as TF Serving does. It can
 import neither Keras nor this package, and it ends when its standard input closes.
@@ -39,6 +41,8 @@ def load(path):
         signature = graph.signature_def[name or "serving_default"]
         if inputs.keys() != set(signature.inputs):
             raise ValueError(f"the inputs must be {sorted(signature.inputs)}")
+        if not all(map(len, inputs.values())):
+            raise ValueError("TF Serving never answers a request with no rows")
         feeds = {signature.inputs[key].name: value for key, value in inputs.items()}
         outputs = session.run({key: out.name for key, out in signature.outputs.items()}, feeds)
         if len({len(value) for value in [*inputs.values(), *outputs.values()]}) > 1:
@@ -113,7 +117,7 @@ rest = ThreadingHTTPServer(("127.0.0.1", 0), Rest)
 threading.Thread(target=rest.serve_forever, daemon=True).start()
 rpc = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", -1)])
 prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(Grpc(), rpc)
-print(rest.server_port, rpc.add_insecure_port("127.0.0.1:0"), flush=True)
+print(rest.server_port, rpc.add_insecure_port("127.0.0.1:0"), tf.__version__, flush=True)
 rpc.start()
 sys.stdin.read()
 rpc.stop(0)

@@ -11,15 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
-from google.protobuf import (
-    descriptor_pb2,
-    descriptor_pool,
-    message_factory,
-    text_format,
-    wrappers_pb2,
-)
 from PIL import ExifTags, Image
-from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 import relvit_keras as rk
 from relvit_keras.serving import Client, ServingError, export
@@ -57,7 +49,14 @@ def test_turns_and_converts_what_the_graph_would_not(api, server, model, photos,
     with Client(getattr(server, api), "photos", batch_size=4) as client:
         assert_predicts(client, model, [*tmp_path.iterdir(), picture, np.asarray(picture)])
         np.testing.assert_allclose(client.embed(photos), model.embed(pixels_of(photos)), atol=1e-4)
-        assert client.predict([]) == []
+
+
+@both_apis
+def test_sends_no_empty_request(api, server, model, photos):
+    """The stand-in refuses one."""
+    with Client(getattr(server, api), "photos", batch_size=len(photos)) as client:
+        assert client.predict([]) == [] and client.embed([]).size == 0
+        assert len(client.predict(photos)) == len(photos)
 
 
 @both_apis
@@ -131,43 +130,13 @@ def test_the_readmes_curl_command(server, model, photos):
     assert sorted(reply["predictions"][0]["labels"]) == LABELS
 
 
-def test_the_configs_parse_and_agree_with_the_compose_file():
-    config = text_format.Parse((CONFIGS / "models.config").read_text(), ModelServerConfig())
-    (entry,) = config.model_config_list.config
-    assert (entry.base_path, entry.model_platform) == (f"/models/{entry.name}", "tensorflow")
-    compose = (CONFIGS / "compose.yaml").read_text()
-    assert ".:/models:ro" in compose
-    assert sorted(re.findall(r"_file=/models/(\S+)", compose)) == [
-        "batching.config",
-        "models.config",
-    ]
-
-
-def test_the_batching_config_parses_and_admits_the_clients_batches():
-    # tensorflow-serving-api leaves this message out, so its first four fields are declared here.
-    names = ["max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads"]
-    kind = wrappers_pb2.Int64Value.DESCRIPTOR
-    fields = [
-        {"name": name, "number": number, "type": "TYPE_MESSAGE", "type_name": kind.full_name}
-        for number, name in enumerate(names, 1)
-    ]
-    file = descriptor_pb2.FileDescriptorProto(
-        name="batching.proto",
-        dependency=[kind.file.name],
-        message_type=[{"name": "Batching", "field": fields}],
-    )
-    declared = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
-    message = message_factory.GetMessageClass(declared.message_types_by_name["Batching"])()
-    config = text_format.Parse((CONFIGS / "batching.config").read_text(), message)
-    assert config.max_batch_size.value >= Client.__init__.__kwdefaults__["batch_size"]
-
-
 @pytest.mark.skipif(
     not shutil.which("tensorflow_model_server"), reason="tensorflow_model_server is not on PATH"
 )
 def test_the_real_server(server, model, photos, tmp_path):
-    config = (CONFIGS / "models.config").read_text().replace("/models", str(server.repository))
-    (tmp_path / "models.config").write_text(config)
+    config = Path(shutil.copy(CONFIGS / "models.config", tmp_path))
+    export(model, tmp_path / "pets")
+    config.write_text(config.read_text().replace('"/models', f'"{tmp_path}'))
     with socket.create_server(("", 0)) as one, socket.create_server(("", 0)) as other:
         rest, grpc = one.getsockname()[1], other.getsockname()[1]
     flags = {
@@ -180,7 +149,7 @@ def test_the_real_server(server, model, photos, tmp_path):
     real = subprocess.Popen(["tensorflow_model_server", *(f"--{k}={v}" for k, v in flags.items())])
     try:
         clients = [
-            Client(url, "photos")
+            Client(url, "pets", batch_size=64)
             for url in (f"http://127.0.0.1:{rest}", f"grpc://127.0.0.1:{grpc}")
         ]
         for _ in range(120):
@@ -189,7 +158,7 @@ def test_the_real_server(server, model, photos, tmp_path):
                 clients[0].card()
                 break
         for client in clients:
-            assert_predicts(client, model, photos)
+            assert_predicts(client, model, photos * 5)  # More than one batch of 32.
     finally:
         real.kill()
         real.wait()

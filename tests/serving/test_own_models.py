@@ -120,6 +120,7 @@ def test_a_model_of_region_features_inside_rubi(server, monkeypatch):
         assert list(client.card()["inputs"]) == ["features", "question"]
         results = client.predict(questions=questions, inputs={"features": features})
         assert client.ask(None, questions, inputs={"features": features}) == results
+        assert client.predict(questions=[], inputs={"features": features[:0]}) == []
         earlier = {key: value for key, value in client.card().items() if key != "ask"}
         monkeypatch.setattr(client, "card", lambda: earlier)
         assert client.ask(None, questions, inputs={"features": features}) == results

@@ -1,4 +1,3 @@
-import shutil
 import signal
 import subprocess
 import sys
@@ -6,8 +5,7 @@ import sys
 import pytest
 
 from relvit_keras import InputError
-from relvit_keras.serving.exporting.versions import add_version, config_advice
-from tests.helpers import ROOT
+from relvit_keras.serving.exporting.versions import add_version
 
 
 def write(path):
@@ -72,11 +70,15 @@ def test_the_repository_or_one_version_is_no_models_folder(tmp_path):
         add_version(tmp_path / "photos[1]", write)
 
 
-def test_says_what_the_model_config_lacks(tmp_path):
-    assert config_advice(tmp_path / "pets") == []
-    config = shutil.copy(ROOT / "savedmodels/models.config", tmp_path / "models.config")
-    unnamed, absent = config_advice(tmp_path / "pets")
-    assert "name it in" in unnamed and "Until 'photos' is exported" in absent
-    assert config_advice(add_version(tmp_path / "photos", write).parent) == []
-    config.write_text("model_config_list {")
-    assert "won't read" in config_advice(tmp_path / "photos")[0]
+def test_a_folder_holds_one_format(tmp_path):
+    def write_onnx(path):
+        path.mkdir()
+        (path / "model.onnx").touch()
+
+    served, portable = tmp_path / "served", tmp_path / "portable"
+    add_version(served, write), add_version(portable, write_onnx, "onnx")
+    with pytest.raises(InputError, match="holds SavedModel exports; give the ONNX export a folder"):
+        add_version(served, write_onnx, "onnx")
+    with pytest.raises(InputError, match="holds ONNX exports"):
+        add_version(portable, write)
+    assert add_version(portable, write_onnx, "onnx").name == "2"

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
 from relvit_keras.data.images.decoding import ImageLike, open_image
 from relvit_keras.data.images.pixel_limit import opened
@@ -18,6 +19,7 @@ from relvit_keras.language.words import normalize
 from relvit_keras.serving.protocol import Tensors
 
 _REQUEST_BYTES = 2**25  # A photo that had to be turned can take 20 MB as a PNG.
+_ORIENTATION_ENTRY = re.compile(rb"\x01\x12\x00[\x03\x04]|\x12\x01[\x03\x04]\x00")
 
 
 def image_batches(images: Sequence[ImageLike], batch_size: int) -> Iterator[list[bytes]]:
@@ -32,17 +34,26 @@ def image_batches(images: Sequence[ImageLike], batch_size: int) -> Iterator[list
 
 
 def _encode(image: ImageLike) -> bytes:
-    """The file as it is, if the graph would see what training saw; else that, with no loss."""
+    """The file as it is, if the graph would see what training saw; else that, with no loss.
+
+    A photo is turned here and sent with no tag, so it is right whether or not the export reads one.
+    """
     if isinstance(image, str | os.PathLike):
         # `open_image` names any fault.
         with suppress(Exception), open(image, "rb") as stream, opened(stream) as picture:
-            is_upright = picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
             is_plain = picture.mode in ("RGB", "RGBA", "L") and "transparency" not in picture.info
-            if picture.format in ("JPEG", "MPO", "PNG") and is_upright and is_plain:
+            if picture.format in ("JPEG", "MPO", "PNG") and is_plain and _is_upright(picture):
                 return Path(image).read_bytes()
     file = io.BytesIO()
     open_image(image).save(file, "PNG", compress_level=1, icc_profile=None, exif=b"")
     return file.getvalue()
+
+
+def _is_upright(picture: Image.Image) -> bool:
+    if (orientation := picture.getexif().get(ExifTags.Base.Orientation)) is not None:
+        return orientation == 1
+    # Pillow gives up at a damaged entry, and the graph may still find the tag behind it.
+    return not _ORIENTATION_ENTRY.search(picture.info.get("exif", b""))
 
 
 def raw_questions(questions: Sequence[str], card: Mapping[str, Any]) -> Tensors:

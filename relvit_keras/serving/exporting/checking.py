@@ -1,5 +1,6 @@
 """An export, loaded as TF Serving loads it, against the Keras model."""
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from relvit_keras.errors import InputError, some_of
+from relvit_keras.serving.exporting.formats import FORMATS
 from relvit_keras.serving.exporting.forward import embedded_input
 from relvit_keras.serving.exporting.plan import Plan
 from relvit_keras.serving.protocol import ASK, EMBED, PARSE, PREDICT, Tensors
@@ -19,6 +21,7 @@ _NOT_SERVED = ("PyFunc", "EagerPyFunc", "Xla", "Cudnn")
 
 def check_export(path: Path, plan: Plan, request: Tensors, expected: Tensors) -> None:
     """Raise unless the SavedModel in `path` holds core ops only, and replies as `expected`."""
+    close = partial(require_close, plan=plan)
     # A session, since what `tf.saved_model.load` opens can still fail in one.
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(path))
@@ -30,28 +33,33 @@ def check_export(path: Path, plan: Plan, request: Tensors, expected: Tensors) ->
             return session.run({key: out.name for key, out in signature.outputs.items()}, feeds)
 
         if plan.parser:
-            _require_close("layouts", run(PARSE, slice(None))["layout"], request["layout"])
+            close("layouts", run(PARSE, slice(None))["layout"], request["layout"])
         answering = (PREDICT, ASK) if plan.ask_inputs else (PREDICT,)
         for name, rows in product(answering, (slice(None), slice(1))):
             reply, scores = run(name, rows), expected["scores"][rows]
             named = [
                 [plan.labels.index(label.decode()) for label in row] for row in reply["labels"]
             ]
-            _require_close("scores", reply["scores"], -np.sort(-scores)[:, : plan.top])
-            _require_close(
-                "labels", reply["scores"], np.take_along_axis(scores, np.array(named), 1)
-            )
-            _require_close("scores", reply.get("all_scores", scores), scores)
+            close("scores", reply["scores"], -np.sort(-scores)[:, : plan.top])
+            close("labels", reply["scores"], np.take_along_axis(scores, np.array(named), 1))
+            close("scores", reply.get("all_scores", scores), scores)
         if embedded_input(plan):
-            _require_close("embedding", run(EMBED, slice(None))["embedding"], expected["embedding"])
+            close("embedding", run(EMBED, slice(None))["embedding"], expected["embedding"])
 
 
-def _require_close(name: str, actual: NDArray[Any], expected: NDArray[Any]) -> None:
+def require_close(
+    name: str,
+    actual: NDArray[Any],
+    expected: NDArray[Any],
+    plan: Plan,
+    tolerance: float = _TOLERANCE,
+) -> None:
     gap = np.abs(actual - expected).max() / max(1, np.abs(expected).max())
-    if not gap <= _TOLERANCE:  # NaN fails too.
+    if not gap <= tolerance:  # NaN fails too.
         raise InputError(
-            f"nothing was exported: the SavedModel and the Keras model are {gap:.2g} apart in "
-            f"their {name}. A model must give finite scores that depend on nothing but its own row"
+            f"nothing was exported: the {FORMATS[plan.format].title} export and the Keras model "
+            f"are {gap:.2g} apart in their {name}. A model must give finite scores that depend on "
+            "nothing but its own row"
         )
 
 

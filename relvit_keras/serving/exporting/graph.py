@@ -1,10 +1,8 @@
 """The signatures, traced and written as a SavedModel."""
 
 import json
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -15,10 +13,9 @@ from relvit_keras.serving.exporting.layouts import GraphParser, in_range
 from relvit_keras.serving.exporting.pieces import PieceEncoder
 from relvit_keras.serving.exporting.plan import Plan
 from relvit_keras.serving.exporting.rewriting import keep_grouped_convolutions_unfused
+from relvit_keras.serving.exporting.tracing import GraphTensors, trace
 from relvit_keras.serving.exporting.words import short_enough, split_questions, word_ids, word_table
 from relvit_keras.serving.protocol import ASK, CARD, EMBED, PARSE, PREDICT
-
-_Tensors = dict[str, tf.Tensor]
 
 
 def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
@@ -31,7 +28,7 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         lay_out = GraphParser(plan.parser, plan.encoder)
         root.parser_table = lay_out.table
 
-    def as_batch(request: _Tensors) -> _Tensors:
+    def as_batch(request: GraphTensors) -> GraphTensors:
         batch = dict(request)
         if plan.image_size:
             batch["image"] = decode_images(batch.pop("image_bytes"), plan.image_size, plan.framing)
@@ -44,7 +41,7 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
                 batch["pieces"] = root.encode_pieces(words)
         return batch
 
-    def read(questions: tf.Tensor) -> _Tensors:
+    def read(questions: tf.Tensor) -> GraphTensors:
         """Their `"words"`, and for a routed model their `"layout"`."""
         encoder, parser = plan.encoder, plan.parser
         assert encoder
@@ -53,21 +50,21 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         words = split_questions(questions, parser.max_words)  # As in a run, parse and then cut.
         return {"words": words[:, : encoder.max_words], "layout": lay_out(words)}
 
-    def predict(request: _Tensors) -> _Tensors:
+    def predict(request: GraphTensors) -> GraphTensors:
         if "layout" in request:  # Only a caller's: `ask` makes its own later.
             request = request | {"layout": in_range(request["layout"], request["words"])}
         return _reply(forward.outputs(model, plan, as_batch(request)), plan)
 
-    def ask(request: _Tensors) -> _Tensors:
+    def ask(request: GraphTensors) -> GraphTensors:
         return predict(request | {"question": short_enough(request["question"])})
 
-    def parse(request: _Tensors) -> _Tensors:
+    def parse(request: GraphTensors) -> GraphTensors:
         return read(short_enough(request["question"]))
 
-    def embed(request: _Tensors) -> _Tensors:
+    def embed(request: GraphTensors) -> GraphTensors:
         return {"embedding": forward.embedding(model, plan, as_batch(request))}
 
-    def card(request: _Tensors) -> _Tensors:
+    def card(request: GraphTensors) -> GraphTensors:
         # TF Serving runs nothing without an input, and batches only what leads with the batch.
         return {"card": tf.fill(tf.shape(request["ignored"]), json.dumps(plan.card))}
 
@@ -75,16 +72,16 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
         name: tf.TensorSpec(shape, dtype, name) for name, (dtype, shape) in plan.inputs.items()
     }
     signatures = {
-        PREDICT: _trace(predict, specs.values()),
-        CARD: _trace(card, [tf.TensorSpec([None], tf.string, "ignored")]),
+        PREDICT: trace(predict, specs.values()),
+        CARD: trace(card, [tf.TensorSpec([None], tf.string, "ignored")]),
     }
     specs["question"] = tf.TensorSpec([None], tf.string, "question")
     if plan.ask_inputs:
-        signatures[ASK] = _trace(ask, [specs[name] for name in plan.ask_inputs])
+        signatures[ASK] = trace(ask, [specs[name] for name in plan.ask_inputs])
     if plan.parser:
-        signatures[PARSE] = _trace(parse, [specs["question"]])
+        signatures[PARSE] = trace(parse, [specs["question"]])
     if embedded := forward.embedded_input(plan):
-        signatures[EMBED] = _trace(embed, [specs[embedded]])
+        signatures[EMBED] = trace(embed, [specs[embedded]])
     # Only what the signatures read, and each once. Tracking the model would write each twice.
     used = {id(weight): weight for traced in signatures.values() for weight in traced.variables}
     root.weights = list(used.values())
@@ -96,7 +93,7 @@ def save_graph(model: keras.Model, plan: Plan, path: Path) -> None:
     keep_grouped_convolutions_unfused(path)
 
 
-def _reply(result: tf.Tensor, plan: Plan) -> _Tensors:
+def _reply(result: tf.Tensor, plan: Plan) -> GraphTensors:
     scores = forward.as_scores(result, plan)
     best = tf.math.top_k(result, plan.top).indices  # Before the activation, which saturates.
     reply = {
@@ -106,15 +103,3 @@ def _reply(result: tf.Tensor, plan: Plan) -> _Tensors:
     if plan.thresholds is not None:
         reply |= {"all_scores": scores, "present": scores >= plan.thresholds}
     return reply
-
-
-def _trace(function: Callable[[_Tensors], _Tensors], specs: Iterable[tf.TensorSpec]) -> Any:
-    # Keras asks XLA for some ops, such as grouped convolutions, and TF Serving has XLA off.
-    # This setting inlines those inner functions as plain ops.
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        traced = tf.function(function, autograph=False)
-        return traced.get_concrete_function({spec.name: spec for spec in specs})
-    finally:
-        tf.config.run_functions_eagerly(before)

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from relvit_keras.choices import PADDING_LEVEL
+from relvit_keras.serving.exporting.orientation import upright
 from relvit_keras.serving.protocol import MAX_PIXELS
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -28,11 +29,13 @@ def _decode(encoded: tf.Tensor, size: int) -> tf.Tensor:
     excess = [f"the image is past the limit of {MAX_PIXELS:,} pixels; its sides are", sides]
     with tf.control_dependencies([tf.Assert(pixels <= MAX_PIXELS, excess)]):
         return tf.cond(
-            is_jpeg,
-            # The default transform is faster, and some levels away from Pillow's.
-            lambda: tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"),
-            lambda: _on_white(_decode_png(encoded)),
+            is_jpeg, lambda: _decode_jpeg(encoded), lambda: _on_white(_decode_png(encoded))
         )
+
+
+def _decode_jpeg(encoded: tf.Tensor) -> tf.Tensor:
+    # The default transform is faster, and some levels away from Pillow's.
+    return upright(tf.io.decode_jpeg(encoded, 3, dct_method="INTEGER_ACCURATE"), encoded)
 
 
 def _jpeg_sides(encoded: tf.Tensor) -> tf.Tensor:

@@ -13,6 +13,7 @@ from relvit_keras.choices import ACTIVATIONS, FRAMINGS
 from relvit_keras.errors import InputError, require_choice, require_positive
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
+from relvit_keras.serving.exporting.formats import SAVEDMODEL
 from relvit_keras.serving.exporting.parser import FittedParser
 from relvit_keras.serving.protocol import FORMAT_VERSION, MAX_PIXELS, Tensors
 from relvit_keras.tasks.lookup import task_of_model
@@ -43,6 +44,7 @@ class Plan:
     source: Mapping[str, Any] = field(default_factory=dict)
     parser: FittedParser | None = None
     agreement: Mapping[str, Any] | None = None
+    format: str = SAVEDMODEL
 
     @property
     def inputs(self) -> dict[str, tuple[str, tuple[int | None, ...]]]:
@@ -67,8 +69,10 @@ class Plan:
     @property
     def card(self) -> dict[str, Any]:
         image = {"size": self.image_size, "framing": self.framing, "max_pixels": MAX_PIXELS}
+        image |= {"reads_exif": True}  # An export that lacks this key ignores the orientation.
         text = ("max_words", "num_layers", "prune", "parser")
         return {
+            "format": self.format,
             "format_version": FORMAT_VERSION,
             "relvit_keras": __version__,
             "source": self.source,
@@ -99,6 +103,7 @@ def make_plan(
     encoder: QuestionEncoder | None = None,
     example: Mapping[str, ArrayLike] | None = None,
     backbone: keras.Layer | str | None = None,
+    format: str = SAVEDMODEL,
 ) -> Plan:
     model = wrapping.unwrapped(wrapped)
     if not model.built:
@@ -135,6 +140,7 @@ def make_plan(
         encoder=encoder,
         example=arrays,
         backbone_path=path,
+        format=format,
     )
 
 

@@ -1,9 +1,8 @@
-"""A Keras model as the next version of a TF Serving model."""
+"""A Keras model as the next numbered export in a folder."""
 
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import keras
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models.wrapping import unwrapped
+from relvit_keras.serving.exporting.formats import SAVEDMODEL, require_installed, writer_of
 from relvit_keras.serving.exporting.plan import Plan, make_plan
 from relvit_keras.serving.exporting.versions import add_version, require_model_folder
 
@@ -19,6 +19,7 @@ def export(
     model: keras.Model,
     folder: str | os.PathLike[str],
     *,
+    format: str = "savedmodel",
     labels: Sequence[str] | None = None,
     activation: str | None = None,
     top: int = 5,
@@ -29,19 +30,22 @@ def export(
     example: Mapping[str, ArrayLike] | None = None,
     backbone: keras.Layer | str | None = None,
 ) -> Path:
-    """Write `model` as a SavedModel that takes encoded images and returns labels, on any backend.
+    """Export `model` for TF Serving, ONNX Runtime or LiteRT, from any backend.
 
-    The SavedModel is loaded and compared with `model` before it gets its number. This package's
-    models need only `folder`. Your own needs `labels` and `activation` too. A routed model gets the
-    signature `ask` only from `Run.export`, which has questions to fit a parser to.
+    The export is loaded in its own runtime and compared with `model` before it gets its number.
+    This package's models need only `folder`. Your own needs `labels` and `activation` too. A routed
+    model gets the signature `ask` only from `Run.export`, which has questions to fit a parser to.
 
     Args:
         model: Bare, or inside `RelViT` or `RUBi`, which are left out.
         folder: The model's folder, such as `savedmodels/photos`. Versions start at 1.
+        format: A `"savedmodel"` takes encoded images and returns label names. It is added to the
+            `models.config` beside `folder`. An `"onnx"` or `"litert"` file takes pixels and returns
+            every label's score, and needs this package's extra of that name.
         labels: The name of each output.
         activation: What makes scores of the outputs: `"sigmoid"`, `"softmax"`, or `"none"` if they
             already are.
-        top: How many of the best labels a reply holds.
+        top: How many of the best labels a SavedModel's reply holds.
         thresholds: By label, the score from which it is `present`. By default 0.5.
         image_size: The side of the images, if the model doesn't say.
         framing: As in training: see `data.prepare_image`. By default `"crop"`, and `"squash"` for
@@ -65,25 +69,29 @@ def export(
         encoder=encoder,
         example=example,
         backbone=backbone,
+        format=format,
     )
     return publish(unwrapped(model), plan, Path(folder))
 
 
-def require_publishable(folder: Path) -> None:
-    if not (find_spec("tensorflow") and find_spec("tensorflow_serving")):
-        raise ImportError("export needs TensorFlow: pip install tensorflow tensorflow-serving-api")
-    require_model_folder(folder)
+def require_publishable(folder: Path, format: str) -> None:
+    require_installed(format)
+    require_model_folder(folder, format)
 
 
 def publish(model: keras.Model, plan: Plan, folder: Path) -> Path:
-    require_publishable(folder)
+    require_publishable(folder, plan.format)
     if _on_tensorflow_cpu():
-        from relvit_keras.serving.exporting.writing import write_version
+        write = writer_of(plan.format)
+    else:
+        from relvit_keras.serving.exporting.worker import write_version_apart as write
 
-        return add_version(folder, partial(write_version, model, plan))
-    from relvit_keras.serving.exporting.worker import write_version_apart
+    path = add_version(folder, partial(write, model, plan), plan.format)
+    if plan.format == SAVEDMODEL:
+        from relvit_keras.serving.exporting.server_config import enlist
 
-    return add_version(folder, partial(write_version_apart, model, plan))
+        enlist(folder)
+    return path
 
 
 def _on_tensorflow_cpu() -> bool:

@@ -7,14 +7,15 @@ from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from relvit_keras.errors import InputError, some_of
+from relvit_keras.errors import InputError
+from relvit_keras.serving.exporting.formats import FORMATS, SAVEDMODEL
 
-_CONFIG = "models.config"
+CONFIG = "models.config"
 
 
-def add_version(folder: Path, write: Callable[[Path], object]) -> Path:
+def add_version(folder: Path, write: Callable[[Path], object], format: str = SAVEDMODEL) -> Path:
     """Have `write` make a hidden folder, and then give it the next number."""
-    require_model_folder(folder)
+    require_model_folder(folder, format)
     made = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -29,27 +30,13 @@ def add_version(folder: Path, write: Callable[[Path], object]) -> Path:
         raise
 
 
-def config_advice(folder: Path) -> list[str]:
-    """What the model config beside `folder`, if there is one, needs before it serves this model."""
-    from google.protobuf import text_format
-    from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
-
-    if not (config := folder.parent / _CONFIG).is_file():
-        return []
-    try:
-        entries = text_format.Parse(config.read_bytes(), ModelServerConfig()).model_config_list
-    except (text_format.ParseError, UnicodeError) as error:
-        return [f"TF Serving won't read {config}: {error}"]
-    named = [Path(entry.base_path).name for entry in entries.config]
-    advice = [] if folder.resolve().name in named else [f"To serve it, name it in {config}"]
-    if absent := [name for name in named if not config.with_name(name).is_dir()]:
-        advice.append(f"Until {some_of(absent)} is exported or out of {config}, no model will load")
-    return advice
+def numbers_in(folder: Path) -> list[int]:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return [int(path.name) for path in paths if path.name.isdecimal()]
 
 
 def _number(draft: Path, folder: Path) -> Path:
-    taken = [int(path.name) for path in folder.iterdir() if path.name.isdecimal()]
-    numbers = count(max(taken, default=0) + 1)
+    numbers = count(max(numbers_in(folder), default=0) + 1)
     while True:
         try:
             return draft.rename(folder / str(next(numbers)))
@@ -58,12 +45,19 @@ def _number(draft: Path, folder: Path) -> Path:
                 raise
 
 
-def require_model_folder(folder: Path) -> None:
+def require_model_folder(folder: Path, format: str) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file; an export needs a folder")
-    if "[" in str(folder.absolute()):  # TensorFlow finds its variables by a glob.
+    if format == SAVEDMODEL and "[" in str(folder.absolute()):  # Its variables are found by a glob.
         raise InputError(f"{folder.absolute()}: TensorFlow can't load from a path that holds '['")
-    if (folder / _CONFIG).exists():
+    if (folder / CONFIG).exists():
         raise InputError(f"{folder} holds every model; export to one's own, {folder / 'NAME'}")
-    if (folder / "saved_model.pb").exists():
+    if any((folder / row.file).exists() for row in FORMATS.values()):
         raise InputError(f"{folder} is one version; export to its model's folder, {folder.parent}")
+    # A server would take another format's folder for its newest version, and fail to load it.
+    for name, row in FORMATS.items():
+        if name != format and any(folder.glob(f"[0-9]*/{row.file}")):
+            raise InputError(
+                f"{folder} holds {row.title} exports; give the {FORMATS[format].title} export a "
+                "folder of its own"
+            )

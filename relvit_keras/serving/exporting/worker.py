@@ -12,6 +12,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.models.files import is_own, own_classes
 from relvit_keras.models.precision import in_float32
 from relvit_keras.saving import load_model
+from relvit_keras.serving.exporting.formats import writer_of
 from relvit_keras.serving.exporting.plan import Plan
 from relvit_keras.serving.exporting.samples import keras_reply, make_sample
 from relvit_keras.serving.protocol import Tensors
@@ -42,9 +43,7 @@ def write_version_apart(model: keras.Model, plan: Plan, path: Path) -> None:
 
 
 def _work(file: Path, objects: dict[str, Any], plan: Plan, path: Path) -> Tensors:
-    from relvit_keras.serving.exporting.writing import write_version
-
-    return write_version(load_model(file, objects, compile=False), plan, path)
+    return writer_of(plan.format)(load_model(file, objects, compile=False), plan, path)
 
 
 def _own_objects(model: keras.Model) -> dict[str, Any]:

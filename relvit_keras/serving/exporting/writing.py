@@ -1,4 +1,4 @@
-"""One version's files. This runs on the TensorFlow backend, on the CPU."""
+"""One SavedModel version's files. This runs on the TensorFlow backend, on the CPU."""
 
 import json
 from pathlib import Path

@@ -1,0 +1,84 @@
+"""Pillow's `exif_transpose` for a JPEG, in TensorFlow's own ops."""
+
+import tensorflow as tf
+
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_LITTLE_ENDIAN, _BIG_ENDIAN = b"II*\0", b"MM\0*"
+_ORIENTATION, _SHORT, _LONG = 0x0112, 3, 4
+_MOST_STEPS = 1000  # A photo's header has a few dozen segments.
+_XMP_TAG = r'(?s)^.*?tiff:Orientation(?:="|>)([0-9]).*$'
+
+
+def upright(pixels: tf.Tensor, jpeg: tf.Tensor) -> tf.Tensor:
+    """`pixels`, (H, W, 3), as the file's tag says to show them. A damaged tag counts as none."""
+    exif, xmp = _metadata(jpeg)
+    digit = tf.strings.regex_replace(xmp, _XMP_TAG, r"\1")
+    in_xmp = tf.argmax(digit == list("012345678"), output_type=tf.int32)
+    orientation = tf.concat([_in_exif(exif), [in_xmp]], axis=0)[0]
+    is_turned = (orientation >= 2) & (orientation <= 8)
+    return tf.cond(is_turned, lambda: _turn(pixels, orientation), lambda: pixels)
+
+
+def _turn(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """From 5 on, the rows become columns. Then nothing, the columns, both or the rows reverse."""
+    pixels = tf.transpose(pixels, tf.where(orientation >= 5, [1, 0, 2], [0, 1, 2]))
+    flips = tf.gather([[0, 0], [0, 1], [1, 1], [1, 0]], (orientation - 1) % 4)
+    return tf.ensure_shape(tf.reverse(pixels, tf.where(flips)[:, 0]), (None, None, 3))
+
+
+def _metadata(jpeg: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The first EXIF segment and the last XMP one, or `""`. A thumbnail's own are stepped over."""
+
+    def goes_on(at: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+        return at + 4 <= tf.strings.length(jpeg)
+
+    def step(at: tf.Tensor, exif: tf.Tensor, xmp: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        lead, kind, high, low = tf.unstack(_bytes(tf.strings.substr(jpeg, at, 4)), 4)
+        is_segment = (lead == 0xFF) & (kind != 0xFF) & (kind != 0)  # Else a byte of padding.
+        length = 256 * high + low  # It counts its own two bytes.
+        body = tf.strings.substr(
+            jpeg, at + 4, tf.where(is_segment & (kind == _APP1), length - 2, 0)
+        )
+        is_exif, is_xmp = (tf.strings.substr(body, 0, len(x)) == x for x in (_EXIF, _XMP))
+        stride = tf.where(kind == _START_OF_SCAN, tf.strings.length(jpeg), 2 + length)
+        return (
+            at + tf.where(is_segment, stride, 1),
+            tf.where(is_exif & (exif == ""), body, exif),
+            tf.where(is_xmp, body, xmp),
+        )
+
+    start = tf.constant(2), tf.constant(""), tf.constant("")
+    return tf.while_loop(goes_on, step, start, maximum_iterations=_MOST_STEPS)[1:]
+
+
+def _in_exif(segment: tf.Tensor) -> tf.Tensor:
+    """The values of the tag in the first directory of the TIFF file that `segment` holds, (N,)."""
+    # Padded, so that a read past the end finds a zero.
+    tiff = _bytes(tf.strings.join([segment, b"\0" * (len(_EXIF) + 1)]))[len(_EXIF) :]
+    size = tf.size(tiff) - len(_EXIF) - 1
+    order = tf.strings.substr(tf.strings.join([segment, _EXIF]), len(_EXIF), 4)
+    is_little = order == _LITTLE_ENDIAN
+
+    def shorts(at: tf.Tensor) -> tf.Tensor:
+        pairs = tf.gather(tiff, tf.minimum(at[..., None] + [0, 1], tf.size(tiff) - 1))
+        return tf.reduce_sum(pairs * tf.where(is_little, [1, 256], [256, 1]), axis=-1)
+
+    def long(halves: tf.Tensor) -> tf.Tensor:
+        """Exact below 65,536, which is more than any segment holds."""
+        scales = tf.where(is_little, [1, 2**16], [2**16, 1])
+        return tf.reduce_sum(tf.minimum(halves, 2**16 // scales) * scales, axis=-1)
+
+    directory = long(shorts(tf.constant([4, 6])))
+    count = tf.clip_by_value((size - directory - 2) // 12, 0, shorts(directory))
+    # An entry is a tag, a type, a count and a value, of 2, 2, 4 and 4 bytes: (entries, 6).
+    entries = shorts(directory + 2 + 12 * tf.range(count)[:, None] + [0, 2, 4, 6, 8, 10])
+    tag, kind, _, _, short, _ = tf.unstack(entries, 6, axis=1)
+    is_found = (tag == _ORIENTATION) & ((kind == _SHORT) | (kind == _LONG))
+    is_found &= (long(entries[:, 2:4]) == 1) & (is_little | (order == _BIG_ENDIAN))
+    values = tf.where(kind == _SHORT, short, long(entries[:, 4:]))
+    return tf.gather(values, tf.where(is_found)[:, 0])
+
+
+def _bytes(text: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.io.decode_raw(text, tf.uint8), tf.int32)
