@@ -15,7 +15,7 @@ from relvit_keras.data.tables.hints import Hints
 from relvit_keras.data.tables.records import TEST
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import flag_of
-from relvit_keras.errors import InputError
+from relvit_keras.errors import InputError, require_positive
 from relvit_keras.jsonfile import read_json
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import DECLARED, Settings
@@ -161,12 +161,15 @@ def compare(arguments: Namespace) -> Outcome:
 def export(arguments: Namespace) -> Outcome:
     from relvit_keras.runs.run import load_run
     from relvit_keras.serving.exporting.formats import FORMATS, SAVEDMODEL
+    from relvit_keras.serving.exporting.versions import require_model_folder
 
     format, name = arguments.format, Path(arguments.run).resolve().name
     usual = (
         Path("savedmodels", name) if format == SAVEDMODEL else Path("exports", f"{name}-{format}")
     )
     folder, options = arguments.to or usual, {"top": arguments.top, "labels": arguments.labels}
+    require_positive(top=arguments.top)  # These two come before the backend loads.
+    require_model_folder(folder, format)
     path = load_run(arguments.run).export(folder, format=format, **options)
     name = folder.resolve().name
     result = {"path": str(path), "name": name, "version": int(path.name)}

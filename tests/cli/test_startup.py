@@ -70,8 +70,16 @@ def test_a_program_gives_the_models_outputs(kind, labels, tmp_path):
     if kind != "tiny_cnn":
         save_checkpoint(kind, tmp_path)
     backbone = rk.backbones.from_preset(kind if kind == "tiny_cnn" else tmp_path, 32)
-    model, images = rk.models.InteractionClassifier(backbone, list(labels)), random_images(32)
+    pooling = "mean" if kind == "tiny_cnn" else None
+    model = rk.models.InteractionClassifier(backbone, list(labels), pooling=pooling)
+    images = random_images(32)
     np.testing.assert_allclose(trace(model, 32)(images), to_numpy(model(images)), atol=1e-5)
+
+
+def test_a_model_that_has_no_program_is_not_traced_again(photo_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RELVIT_CACHE", str(tmp_path))
+    keeping.keep_program(contents := contents_of(rk.load_run(photo_run)))
+    assert keeping.find_program(contents).steps == []
 
 
 def test_bad_arguments_load_no_backend(run, scenes, tmp_path):

@@ -76,6 +76,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),
     "Pack": lambda own, *inputs: np.stack(inputs, own["axis"]),
+    "Pad": _plain(np.pad),
     "Pow": _plain(np.power),
     "RealDiv": _plain(np.divide),
     "Relu": _plain(lambda x: np.maximum(x, 0)),
