@@ -65,7 +65,7 @@ class Tuner(nn.Module):
             with torch.no_grad():
                 main, *pair = self.frozen(normalized(pixels.to(DEVICE))).split(len(images))
             features = self.pooled(main)
-            added = 0.1 * self._auxiliary_loss(*pair, concepts) if self.guided else None
+            added = 0.1 * self._auxiliary_loss(pair[0], pair[1], concepts) if self.guided else None
         loss = functional.cross_entropy(self.classifier(features), targets.to(DEVICE))
         loss.backward()
         if added is not None:

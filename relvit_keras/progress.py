@@ -34,7 +34,8 @@ class SilentBar(plain_tqdm):
     """For a library that would show a bar even where it has nothing to do."""
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 class Heartbeat:

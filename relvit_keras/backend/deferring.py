@@ -1,7 +1,7 @@
 """Metrics that are too costly to read after every step, and are read once, at the end."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -26,6 +26,15 @@ class Deferrable(keras.metrics.Metric):
 def present_step() -> Step | None:
     """The kind of step that a `Deferring` model is in, if any."""
     return _step.get()
+
+
+@contextmanager
+def _within(step: Step) -> Iterator[None]:
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 class Deferring(keras.Model):
@@ -53,13 +62,8 @@ class Deferring(keras.Model):
         logs = super().test_on_batch(x, y, sample_weight, return_dict=True)
         return self._batch_result(logs, return_dict)
 
-    @contextmanager
-    def _stepping(self, step: Step) -> Iterator[None]:
-        token = _step.set(step if self._costly_metrics() else None)
-        try:
-            yield
-        finally:
-            _step.reset(token)
+    def _stepping(self, step: Step) -> AbstractContextManager[None]:
+        return _within(step) if self._costly_metrics() else nullcontext()
 
     def _costly_metrics(self) -> list[Deferrable]:
         given = compiled_metrics(self)

@@ -209,7 +209,7 @@ class Experiment:
                 count, store = 0, None
         self.settings = replace(self.settings, stored_views=count)
         self._recorder._hints["stored_views"] = count
-        return store and store.filled()
+        return store.filled() if store else None
 
     def _restore_frozen_parts(self, parts: Iterable[keras.Layer]) -> None:
         """Their outputs are stored before `fit` restores the rest, and new ones may be others."""

@@ -86,5 +86,5 @@ def _path(contents: Contents) -> Path:
 def _checksum(steps: str, arrays: dict[str, Any]) -> str:
     total = zlib.crc32(steps.encode())
     for name in sorted(arrays):
-        total = zlib.crc32(np.ascontiguousarray(arrays[name]), total)
+        total = zlib.crc32(arrays[name].tobytes(), total)
     return str(total)
