@@ -111,11 +111,14 @@ def embed(arguments: Namespace) -> Outcome:
 
 
 def report(arguments: Namespace) -> Outcome:
-    from relvit_keras.report.page import write_report
-    from relvit_keras.runs.run import load_run
+    from relvit_keras.runs.run import load_run, with_images_of
 
-    reading = reading_options(arguments)
-    path = write_report(load_run(arguments.run), arguments.out, table=arguments.table, **reading)
+    run, reading = load_run(arguments.run), reading_options(arguments)
+    run = with_images_of(run, arguments.table, reading) if arguments.table else run
+
+    from relvit_keras.report.page import write_report  # It loads the backend.
+
+    path = write_report(run, arguments.out)
     return Outcome({"path": str(path)}, f"The report is {path}")
 
 
