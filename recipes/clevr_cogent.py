@@ -19,7 +19,7 @@ WEIGHT_DECAY = 1e-5
 parser = rk.recipes.Flags(
     "clevr_cogent", __doc__, **PAPER, backbone=BACKBONE, epochs=80, val_share=0.02
 )
-parser.switch("--submit", "also answer testA and testB")
+parser.switch("--submit", "Also answer testA and testB, whose answers are not public.")
 rk.recipes.add_settings(parser, "patience", "backbone", "image_size")
 parser.add_routing()
 flags = parser.read()

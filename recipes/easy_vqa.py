@@ -18,8 +18,8 @@ import keras
 import relvit_keras as rk
 
 parser = argparse.ArgumentParser(description="Train the small LR-Capsule on easy-VQA.")
-parser.add_argument("--out", type=Path, default="runs/easy-vqa", help="the run folder")
-parser.add_argument("--resume", action="store_true")
+parser.add_argument("--out", type=Path, default="runs/easy-vqa", help="The run folder to write.")
+parser.add_argument("--resume", action="store_true", help="Continue a stopped run.")
 rk.recipes.add_settings(parser, "epochs", "seed", epochs=13)
 arguments = parser.parse_args()
 logging.basicConfig(format="%(message)s")

@@ -28,9 +28,11 @@ parser = rk.recipes.Flags(
     "gqa", __doc__, **PAPER, sampling="uniform", max_concepts=1615, image_size=512, val_share=0.0
 )
 SPLITS = ("original", "systematic")
-parser.option("--split", "systematic tests on longer questions than it trains", SPLITS, "original")
-parser.option("--max-steps", "the longest that it trains on", int, 4)
-parser.switch("--submit", "also answer submission_all_questions.json, for the server")
+parser.option(
+    "--split", "systematic trains on short questions, and tests on longer ones.", SPLITS, "original"
+)
+parser.option("--max-steps", "The most reasoning steps that systematic trains on.", int, 4)
+parser.switch("--submit", "Also answer submission_all_questions.json, for the evaluation server.")
 rk.recipes.add_settings(parser, "concepts", "max_concepts", "parser", "glove")
 parser.add_relvit()
 flags = parser.read(AUTHORS)

@@ -18,9 +18,21 @@ AUTHORS |= {"factored_loss": "parts"}  # They train the verbs and the objects ap
 
 parser = rk.recipes.Flags("hico", __doc__, **PAPER, image_size=384, val_share=0.0)
 SPLITS = ("original", "systematic-easy", "systematic-hard")
-parser.option("--split", "the last two hide 120 classes from training", SPLITS, "original")
-parser.option("--concepts", "the dictionary's keys", ("class", "verb", "object"), "class")
-parser.option("--head", "600 outputs, or verbs and objects", ("flat", "factored"), "flat")
+parser.option(
+    "--split", "The systematic splits keep 120 classes out of training.", SPLITS, "original"
+)
+parser.option(
+    "--concepts",
+    "Use a label's class, verb or object as its concept.",
+    ("class", "verb", "object"),
+    "class",
+)
+parser.option(
+    "--head",
+    "flat has 600 outputs. factored scores verbs and objects.",
+    ("flat", "factored"),
+    "flat",
+)
 rk.recipes.add_settings(parser, "factored_loss")
 parser.add_relvit()
 flags = parser.read(AUTHORS)

@@ -13,9 +13,9 @@ import keras
 import relvit_keras as rk
 
 parser = argparse.ArgumentParser(description="Train a classifier on a table of labelled photos.")
-parser.add_argument("table")
-parser.add_argument("--out", required=True, help="the run folder")
-parser.add_argument("--resume", action="store_true")
+parser.add_argument("table", help="A table of labelled images, or a folder of class folders.")
+parser.add_argument("--out", required=True, help="The run folder to write.")
+parser.add_argument("--resume", action="store_true", help="Continue a stopped run.")
 rk.recipes.add_settings(parser, "backbone", "image_size", "trainable_blocks", "aux")
 rk.recipes.add_settings(parser, "epochs", "batch_size", "exclusive", "jit", "seed")
 flags = vars(parser.parse_args())

@@ -17,7 +17,7 @@ DESIGN = {"backbone": "none", "preset": "paper", "max_words": 14}
 SCHEDULE = {0: 0.25, 1: 0.5, 2: 0.75, 3: 1, 10: 0.2, 12: 0.04}
 
 parser = rk.recipes.Flags("vqa", __doc__, **PAPER, epochs=13, val_share=0.0)
-parser.switch("--submit", "also answer test2015, for the server")
+parser.switch("--submit", "Also answer test2015, for the evaluation server.")
 parser.add_regions()
 parser.add_routing()
 flags = parser.read()

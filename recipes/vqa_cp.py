@@ -19,7 +19,12 @@ SCHEDULE = {0: 0.25, 1: 0.5, 2: 0.75, 3: 1, 10: 0.2, 12: 0.04}
 # VQA-CP has no validation split, and its test rows must not choose the epoch.
 parser = rk.recipes.Flags("vqa_cp", __doc__, **PAPER, rubi=True, epochs=13, val_share=0.05)
 rk.recipes.add_settings(parser, "rubi", negatable=True)
-parser.option("--loss", "RUBi's, or MCAN's", ("softmax", "binary"), "softmax")
+parser.option(
+    "--loss",
+    "softmax is RUBi's cross-entropy, and binary is MCAN's.",
+    ("softmax", "binary"),
+    "softmax",
+)
 parser.add_regions()
 parser.add_routing()
 flags = parser.read()

@@ -27,212 +27,292 @@ _FOR_QUESTIONS, _OUR_ANSWERERS = models_for(ANSWERING), models_for(ANSWERING, ow
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`relvit train`'s flags, by the same names. `for_table` fills in those left as None.
+    """The options of a training run. Each flag of `relvit train` is a field of the same name.
 
-    Some stay None: `trainable_blocks`, for all of them; `patience`, for no early stop; `pooling`,
-    which follows from the backbone; files that are not given; and what the model has no use for.
+    For example, `Settings(image_size=112, epochs=5)` is `--image-size 112 --epochs 5`.
 
-    Three are for recipes, and have no flag: `view_size`, as for `batches`; `regions`, the file of
-    `store_regions`, for a model with no backbone; and `recipe`, a recipe's other choices as JSON
-    values, which the run keeps and `resume` compares. With a `recipe`, no block is frozen unasked.
+    Training fills in the fields that you leave as None, from the table and the model. A few stay
+    None: `trainable_blocks` if every block trains, `patience` if there is no early stopping,
+    `pooling` if it follows from the backbone, files that you don't give, and settings that the
+    model has no use for.
+
+    Three fields are for recipes, and have no flag. `view_size` is the argument of `data.batches`.
+    `regions` is the file of `data.store_regions`, for a model with no backbone. `recipe` holds a
+    recipe's other choices as JSON values, which the run keeps and compares when it is resumed.
+    With a `recipe`, every block of the backbone trains unless you set `trainable_blocks`.
     """
 
     # fmt: off
     model: str | None = setting(
-        None, "the task model", unset="classifier for labels, mcan for questions",
+        None,
+        "The kind of model to train. classifier is for labels, and the others answer questions.",
+        unset="classifier for labels, mcan for questions",
         choices=KINDS, listed=MODELS, init_from="always",
     )
     backbone: str = setting(
         sources.DEFAULT,
-        "hf://ORG/MODEL, a folder, a .keras or .pth file, pvt_v2_b0 to pvt_v2_b5, tiny or tiny_cnn",
+        "The network that turns pixels into features. Give a Hugging Face model as "
+        "hf://ORG/MODEL, a folder, a .keras or .pth file, or one of pvt_v2_b0 to pvt_v2_b5. tiny "
+        "and tiny_cnn are small, untrained backbones that need no download.",
         metavar="NAME", init_from="always",
     )
     image_size: int = setting(
-        224, "the side of the square images, in pixels",
+        224, "Resize images to a square of this many pixels. A smaller size trains faster.",
         check=limits.up_to(limits.IMAGE_SIZE), init_from="always",
     )
     trainable_blocks: int | None = setting(
-        None, "train only the backbone's last N blocks",
-        unset="2; 0 of SigLIP; all of an untrained one; for questions 0, unless --aux needs some",
+        None, "Fine-tune only the backbone's last N blocks, and freeze the rest. 0 freezes it all.",
+        unset="2 for labels; 0 for SigLIP and for questions, unless --aux needs a trainable "
+        "backbone; every block of an untrained backbone",
         init_from="by default",
     )
     head: str | None = setting(
-        None, "an output for each label; or for each verb and object; or from the labels' words",
-        unset="text with a SigLIP backbone, else factored if every label is verb:object",
+        None,
+        "The classifier's last layer. flat has an output for each label. factored has one for "
+        "each verb and each object, so it can score new pairs. text starts from SigLIP's "
+        "embedding of each label's words.",
+        unset="text with a SigLIP backbone, factored if every label is verb:object, and otherwise "
+        "flat",
         choices=choices.HEADS, models=_OUR_CLASSIFIERS, init_from="always",
     )
     pooling: str | None = setting(
-        None, "how an image's tokens become one vector",
-        unset="for labels, class+mean if the backbone has a class token, else max; for questions, "
-        "they stay apart",
+        None, "How the backbone's tokens are pooled into one vector. class takes the class token.",
+        unset="for labels, class+mean if the backbone has a class token, and otherwise max; for "
+        "questions, no pooling",
         choices=choices.POOLINGS, models=(*_OUR_CLASSIFIERS, "mcan", "lr-mcan"),
         init_from="always", resume="if given",
     )
     prompt: str = setting(
-        choices.PROMPT, "the sentence that the text head reads for a label, with {} for its words",
+        choices.PROMPT,
+        "The sentence that the text head embeds for each label. {} stands for the label's words. "
+        "For pairs, you can also write {verb} and {object}.",
         check=require_prompt, metavar="TEXT", models=_OUR_CLASSIFIERS, init_from="always",
     )
     descriptions: str | None = setting(
-        None, "a table of label,description, whose sentences take the prompt's place",
+        None,
+        "A table with the columns label and description. The text head embeds a label's "
+        "descriptions in place of the prompt.",
         metavar="FILE", models=_OUR_CLASSIFIERS, init_from="always",
     )
     exclusive: str | None = setting(
-        None, "train and score with a softmax over the labels, and not a sigmoid for each",
+        None,
+        "Whether the labels exclude each other. on trains and scores with a softmax over the "
+        "labels, and off with a sigmoid for each label.",
         unset="auto, which is on if every row has exactly one label, or with the text head",
         choices=("auto", "on", "off"), models=_FOR_LABELS, earlier="off",
     )
     factored_loss: str = setting(
-        "product", "with sigmoids, train a factored head on each pair, or on each verb and object",
+        "product",
+        "What a factored head with sigmoids is trained on. product takes the loss of each pair's "
+        "score, and parts adds a loss for the verbs to a loss for the objects.",
         choices=choices.FACTORED_LOSSES, models=_OUR_CLASSIFIERS, init_from="by default",
         earlier="product",
     )
     probe: str = setting(
-        "auto", "first fit the head to the frozen backbone; auto does so if that is pretrained",
+        "auto",
+        "Before fine-tuning, fit the head to the frozen backbone's features (a linear probe). The "
+        "run keeps that model if no epoch beats it. auto does this for a pretrained backbone.",
         choices=("auto", "on", "off"), models=_OUR_CLASSIFIERS, earlier="off",
     )
     preset: str | None = setting(
-        None, "a question model's sizes", unset="small",
+        None,
+        "The size of a question model. small trains on a CPU, and paper has the published sizes.",
+        unset="small",
         choices=choices.PRESETS, models=_OUR_ANSWERERS, init_from="always",
     )
     max_words: int | None = setting(
-        None, "cut questions to this many words", unset="the longest, from 14 to 46",
+        None, "Truncate questions to this many words.",
+        unset="the longest question's length, but at least 14 and at most 46",
         check=limits.up_to(limits.MAX_WORDS), models=_FOR_QUESTIONS, init_from="always",
     )
     glove: str | None = setting(
-        None, "start the word embeddings from this text file", metavar="FILE", models=_OUR_ANSWERERS
+        None, "Initialise the word embeddings from this text file of GloVe or fastText vectors.",
+        metavar="FILE", models=_OUR_ANSWERERS,
     )
     text_encoder: str | None = setting(
-        None, "read questions with this frozen, pretrained BERT, in place of learned embeddings: "
-        "hf://ORG/MODEL or a folder",
+        None,
+        "Read questions with a frozen, pretrained BERT in place of learned word embeddings. Give "
+        "hf://ORG/MODEL or a folder.",
         metavar="NAME", models=_OUR_ANSWERERS, init_from="always",
     )
     rubi: bool = setting(
-        False, "train against the questions' biases with RUBi", models=_OUR_ANSWERERS
+        False,
+        "Train with RUBi, which discourages the model from guessing the answer from the question "
+        "alone.",
+        models=_OUR_ANSWERERS,
     )
     routing: str = setting(
-        "parser", "how capsules choose their parents",
+        "parser",
+        "How each capsule's output is shared among the next layer's capsules. parser follows the "
+        "question's parse tree, and the others are the paper's ablations.",
         choices=choices.ROUTINGS, models=ROUTED_MODELS, init_from="always",
     )
     strength: float = setting(
-        1.0, "scales the routing's pairwise scores",
+        1.0, "How strongly the parse tree guides the routing. With 0 the tree is ignored.",
         check=within(0), models=ROUTED_MODELS, init_from="always",
     )
     num_capsules: int = setting(
-        16, "the capsules in each layer of lr-mcan, which routes that many of a question's words",
+        16,
+        "The number of capsules in each layer of lr-mcan. Only that many of a question's first "
+        "words are routed.",
         check=require_positive, models=("lr-mcan",), init_from="always",
         earlier=lambda stored: 8 if stored.get("preset") == "small" else 16,
     )
     prune: bool = setting(
-        False, "give no capsule to the parse tree's leaves, except nouns and colours",
+        False,
+        "Give no capsule to words at the leaves of the parse tree, except nouns and colours.",
         models=(*ROUTED_MODELS, "own-answerer"), init_from="always",
     )
     parser: str = setting(
-        choices.PARSER, "a spaCy model's name or folder",
+        choices.PARSER, "The spaCy model that parses questions, as a name or a folder.",
         metavar="NAME", models=_FOR_QUESTIONS, init_from="always",
     )
     aux: str | None = setting(
-        None, "the auxiliary losses",
-        unset="relvit for questions, or with any flag of RelViT's, if blocks train; else none",
+        None,
+        "The auxiliary losses to add to the task's loss. relvit pulls together the features of "
+        "images that share a concept. dino and esvit compare two views of one image.",
+        unset="relvit if the backbone trains and you either train on questions or give another "
+        "RelViT flag, and otherwise none",
         choices=choices.MODES, relvit="mode",
     )
     aux_weight: float = setting(
-        0.1, "the weight of the auxiliary losses, the paper's alpha",
+        0.1, "The weight of the auxiliary losses, which the paper calls alpha.",
         check=within(0), relvit="alpha",
     )
     aux_schedule: str | None = setting(
-        None, "adaptive holds the auxiliary losses back, so that they don't swamp the task",
+        None,
+        "adaptive warms up the auxiliary losses and limits their gradient, which suits short "
+        "runs. paper applies them in full from the first update.",
         unset="adaptive",
         choices=choices.SCHEDULES, relvit="schedule", earlier="paper",
     )
     teacher_momentum: float = setting(
         choices.TEACHER_MOMENTUM,
-        "the EMA momentum of the teacher; left alone, the adaptive schedule fits it to the run",
+        "The EMA momentum of the teacher. If you leave it at its default, the adaptive schedule "
+        "lowers it for a short run.",
         check=within(0, 1), relvit="momentum",
     )
     teacher_temperature: float = setting(
-        choices.TEACHER_TEMPERATURE, "the teacher's temperature; lower makes its targets sharper",
+        choices.TEACHER_TEMPERATURE,
+        "The teacher's softmax temperature. A lower one gives sharper targets.",
         check=require_positive, relvit="teacher_temperature",
     )
     symmetric: bool = setting(
-        False, "also swap the student's view with the teacher's, and average", relvit="symmetric"
+        False,
+        "Compute the auxiliary losses a second time with the student's and the teacher's views "
+        "swapped, and average the two.",
+        relvit="symmetric",
     )
     concepts: str | None = setting(
-        None, "the lemmas that count as a question's concepts, one a line",
+        None,
+        "A file of the words that count as a question's concepts, with one lemma on each line.",
         metavar="FILE", models=_FOR_QUESTIONS,
     )
     max_concepts: int = setting(
-        choices.MAX_CONCEPTS, "without --concepts, take this many of the most frequent lemmas",
+        choices.MAX_CONCEPTS,
+        "Without --concepts, use this many of the most frequent lemmas as concepts.",
         check=require_positive, models=_FOR_QUESTIONS,
     )
     queue_size: int = setting(
-        choices.QUEUE_SIZE, "how many images the dictionary keeps for each concept",
+        choices.QUEUE_SIZE, "How many images' features the dictionary keeps for each concept.",
         check=require_positive, relvit="queue_size",
     )
     sampling: str = setting(
-        "most_recent", "how one of a concept's images is drawn",
+        "most_recent",
+        "How an image is drawn from a concept's queue. most_recent favours the newer ones.",
         choices=choices.SAMPLINGS, relvit="sampling",
     )
     dictionary_dtype: str = setting(
-        "float32", "float16 halves the dictionary's memory",
+        "float32", "The dtype of the dictionary's features. float16 halves its memory.",
         choices=choices.DICTIONARY_DTYPES, relvit="dictionary_dtype",
     )
     epochs: int | None = setting(
-        None, "passes over the training rows; with 0, the text head is left as its words start it",
-        unset="enough for 1,000 updates, from 5 to 50", check=within(0), compare="equal",
+        None,
+        "The number of passes over the training rows. With the text head, 0 trains nothing and "
+        "gives a zero-shot classifier.",
+        unset="enough for 1,000 updates, but at least 5 and at most 50",
+        check=within(0), compare="equal",
     )
     batch_size: int | None = setting(
-        None, "rows in each update", unset="16 photos, or 64 questions",
+        None, "The number of rows in each update, over all devices.",
+        unset="16 for labels, 64 for questions",
         check=require_positive, compare="equal",
     )
     accumulate: int = setting(
-        1, "take each batch in N parts, in less memory", check=require_positive
+        1, "Split each batch into N parts and accumulate their gradients, to use less memory.",
+        check=require_positive,
     )
     learning_rate: float | None = setting(
-        None, "the peak learning rate", unset="by the model", check=require_positive
+        None, "The peak learning rate.",
+        unset="0.003 for labels, or 0.0005 with the text head; for questions it depends on the "
+        "model and the preset",
+        check=require_positive,
     )
     backbone_learning_rate: float | None = setting(
-        None, "the backbone's own peak learning rate",
-        unset="a hundredth of --learning-rate; a third for tiny; all of it for tiny_cnn",
+        None, "The peak learning rate of the backbone's weights.",
+        unset="a hundredth of --learning-rate; a third of it for tiny, and all of it for tiny_cnn",
         check=require_positive,
     )
     pos_weight: float = setting(
-        choices.POS_WEIGHT, "how many negatives a positive counts for",
+        choices.POS_WEIGHT,
+        "The weight of a positive label in the binary cross-entropy, where a negative weighs 1. "
+        "Changing it implies --exclusive off.",
         check=require_positive, models=_FOR_LABELS,
     )
     patience: int | None = setting(
-        None, "stop after N epochs with no better validation score",
+        None, "Stop early after N epochs without a better validation score.",
         check=require_positive, compare="never",
     )
-    balance: bool = setting(False, "draw rare classes as often as common ones", compare="equal")
+    balance: bool = setting(
+        False, "Oversample rare classes, so that they are drawn as often as common ones.",
+        compare="equal",
+    )
     framing: str | None = setting(
-        None, "how an image becomes a square",
-        unset="crop a photo; squash it for SigLIP, or for a question",
+        None,
+        "How an image is made square. crop keeps the centre, squash stretches the whole image, "
+        "and pad adds grey borders.",
+        unset="crop for labels; squash for SigLIP and for questions",
         choices=choices.FRAMINGS, init_from="by default",
     )
     skip_augmentations: tuple[str, ...] = setting(
-        (), f"leave these out, with commas between: {','.join(choices.AUGMENTATIONS)}",
+        (),
+        "Augmentations to turn off, separated by commas. For example, skip flip if your labels "
+        f"tell left from right. The names are {','.join(choices.AUGMENTATIONS)}.",
         metavar="LIST", parse=lambda text: tuple(text.split(",")),
     )
     dtype: str = setting(
-        "float32", "the Keras dtype policy", choices=choices.DTYPES, init_from="by default"
+        "float32", "The Keras dtype policy. Mixed precision is meant for GPUs.",
+        choices=choices.DTYPES, init_from="by default",
     )
     jit: str = setting(
-        "auto", "compile with XLA, or with torch.compile", choices=choices.JIT, resume="free"
+        "auto",
+        "Whether to compile the training step with XLA, or on PyTorch with torch.compile. auto "
+        "chooses by the backend and the device.",
+        choices=choices.JIT, resume="free",
     )
     distribute: bool = setting(
-        False, "share each batch among all devices", resume="free", compare="never"
+        False, "Split each batch across all devices, on TensorFlow or JAX.",
+        resume="free", compare="never",
     )
     checkpoint_minutes: float = setting(
-        10.0, "save a checkpoint this often within an epoch", check=require_positive, resume="free"
+        10.0,
+        "The minutes between checkpoints within an epoch. One is also saved after every epoch.",
+        check=require_positive, resume="free",
     )
     tensorboard: bool = setting(
-        False, "log each epoch's figures for TensorBoard, in the run's tensorboard/", resume="free"
+        False,
+        "Write each epoch's losses and scores for TensorBoard, to tensorboard/ in the run folder.",
+        resume="free",
     )
     init_from: str | None = setting(
-        None, "start from this run's model", metavar="RUN", compare="never"
+        None, "Start from the trained model of another run, to fine-tune it on this table.",
+        metavar="RUN", compare="never",
     )
     seed: int = setting(
-        0, "fixes the held-out rows and every draw", check=within(0, 2**31 - 2), compare="equal"
+        0,
+        "The random seed. It fixes the held-out rows, the initial weights, the shuffling and the "
+        "augmentations.",
+        check=within(0, 2**31 - 2), compare="equal",
     )
     view_size: int | None = setting(None, check=require_positive)
     regions: str | None = setting(None, models=_FOR_QUESTIONS)
@@ -268,7 +348,7 @@ class Settings:
         return relvit_arguments(self) != relvit_arguments(Settings())
 
     def for_table(self, table: Table) -> Self:
-        """These settings, with the defaults that depend on the table or on each other.
+        """Return a copy with the defaults filled in that depend on the table or on each other.
 
         This is for a script that builds its own `RelViT`, so an unset `aux` becomes "relvit" if any
         block trains. `train` and `Experiment` leave RelViT out for labels, unless it is asked for.

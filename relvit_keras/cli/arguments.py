@@ -1,13 +1,14 @@
 """The commands and their flags."""
 
 import shlex
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from relvit_keras import choices
 from relvit_keras._version import __version__
+from relvit_keras.cli import guide
 from relvit_keras.datasets.scorers import SCORERS, scorer_of
 from relvit_keras.declaration import add_flag, flag_of
 from relvit_keras.errors import InputError
@@ -19,25 +20,52 @@ _OPEN_A_MODEL = ("train", "evaluate", "calibrate", "predict", "embed", "report",
 _READ_A_TABLE = ("check", "train", "evaluate", "calibrate", "predict", "report", "split", "compare")
 # By the argument of `load_table`: the flag's placeholder and help.
 _READING = {
-    "image_column": ("NAME", "the column that holds each image's path"),
-    "label_column": ("NAME", "the column that holds the labels, or a question's answers"),
-    "split_column": ("NAME", "the column that says train, val or test"),
-    "label_separator": ("TEXT", "what stands between two labels in a cell (default: |)"),
-    "images": ("FOLDER", "the folder that the table's paths start from (default: the table's)"),
+    "image_column": ("NAME", "The column that holds each image's path."),
+    "label_column": ("NAME", "The column that holds the labels, or a question's answers."),
+    "split_column": ("NAME", "The column that says whether a row is train, val or test."),
+    "label_separator": ("TEXT", "The separator between several labels in one cell. (default: |)"),
+    "images": ("FOLDER", "The folder that holds the images. (default: the table's own folder)"),
+}
+# Each heading of `train --help`, by the first setting that `Settings` declares under it.
+_HEADINGS = {
+    "model": "the model",
+    "head": "classifying images",
+    "preset": "answering questions",
+    "aux": "RelViT's auxiliary losses",
+    "epochs": "training",
+    "framing": "images",
+    "dtype": "running",
 }
 
 
 def parse_arguments(argv: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("relvit", description="Train and use visual reasoning models.")
+    parser = ArgumentParser(
+        "relvit",
+        description=guide.OVERVIEW,
+        epilog=guide.FIRST_STEPS,
+        formatter_class=RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"relvit-keras {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str) -> ArgumentParser:
         # No abbreviations: a later flag could make one ambiguous, and break a script.
-        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub = subparsers.add_parser(
+            name,
+            help=summary,
+            allow_abbrev=False,
+            formatter_class=RawDescriptionHelpFormatter,
+            **guide.page_of(name, summary),
+        )
         sub.add_argument(
-            "--backend", choices=choices.BACKENDS, help="default: $KERAS_BACKEND, else tensorflow"
+            "--json",
+            action="store_true",
+            help="Print only the result, as JSON, on standard output.",
+        )
+        sub.add_argument(
+            "--backend",
+            choices=choices.BACKENDS,
+            help="The Keras backend to run on. (default: $KERAS_BACKEND, or else tensorflow)",
         )
         if name in _OPEN_A_MODEL:
             sub.add_argument(
@@ -45,7 +73,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
                 dest="modules",
                 action="append",
                 metavar="MODULE",
-                help="import this module or .py file, which defines your own model's classes",
+                help="Import this module or .py file first. Use it if the run's model has classes "
+                "of your own. You can give it more than once.",
             )
         if name in _READ_A_TABLE:
             group = sub.add_argument_group("reading the table")
@@ -55,98 +84,168 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
                 )
         return sub
 
-    table_help = "a CSV, TSV or JSON file of labels, or a folder of images"
+    table_help = (
+        "A CSV, TSV or JSON file with a row for each labelled image or question, or a folder with "
+        "a subfolder for each class."
+    )
+    run_help = "A run folder, as written by `relvit train`."
 
-    demo = command("demo", "Draw scenes, train both methods and score them. No download.")
-    demo.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
-    demo.add_argument("--quick", action="store_true", help="a shorter run")
+    demo = command("demo", "Train both methods on generated scenes, with no download.")
+    demo.add_argument(
+        "--out",
+        type=Path,
+        metavar="RUN",
+        help="The folder to write. (default: a new folder in runs/)",
+    )
+    demo.add_argument(
+        "--quick", action="store_true", help="Train on fewer scenes, for fewer epochs."
+    )
 
-    check = command("check", "Count a table's classes and find its problems.")
+    check = command("check", "Find a table's problems before you train on it.")
     check.add_argument("table", metavar="TABLE", help=table_help)
     _add_settings(check, "model", "backbone", "image_size", "max_words", "parser", "seed")
     _add_settings(check, "aux", "queue_size", "dictionary_dtype")
 
-    train = command("train", "Train on a table, into a run folder.")
+    train = command("train", "Train a model on a table, and write a run folder.")
     train.add_argument("table", metavar="TABLE", help=table_help)
-    train.add_argument("--out", type=Path, metavar="RUN", required=True, help="a new folder")
     train.add_argument(
-        "--resume", action="store_true", help="continue the run in RUN; repeat its other flags"
+        "--out",
+        type=Path,
+        metavar="RUN",
+        required=True,
+        help="The run folder to write. It must be new or empty.",
     )
-    skip_help = "leave out and list images that are missing, broken, or in two splits"
+    train.add_argument(
+        "--resume",
+        action="store_true",
+        help="Continue the run in RUN from its last checkpoint. Give the same flags as when it "
+        "began.",
+    )
+    skip_help = (
+        "Skip and list the images that are missing, corrupt or in two splits, instead of stopping."
+    )
     train.add_argument("--skip-bad-images", action="store_true", help=skip_help)
-    _add_settings(train, *_FLAGS)
+    _add_settings_under_headings(train, *_FLAGS)
 
     evaluate = command("evaluate", "Score a run on its held-out rows, or on another table.")
-    evaluate.add_argument("run", metavar="RUN")
+    evaluate.add_argument("run", metavar="RUN", help=run_help)
     evaluate.add_argument("table", metavar="TABLE", nargs="?", help=table_help)
-    evaluate.add_argument("--per-class", action="store_true", help="score each class or answer too")
+    evaluate.add_argument(
+        "--per-class", action="store_true", help="Also print the score of each label or answer."
+    )
 
-    calibrate = command("calibrate", "Choose each label's threshold, by default for the best F1.")
-    calibrate.add_argument("run", metavar="RUN")
+    calibrate = command("calibrate", "Choose the score at which each label counts as present.")
+    calibrate.add_argument("run", metavar="RUN", help=run_help)
     calibrate.add_argument(
-        "table", metavar="TABLE", nargs="?", help="the run's table in a new place, or another table"
+        "table",
+        metavar="TABLE",
+        nargs="?",
+        help="Another table to calibrate on, or the run's own if its images have moved. "
+        "(default: the run's validation rows)",
     )
     for name in ("recall", "precision"):
         calibrate.add_argument(
-            f"--{name}", type=float, metavar="X", help=f"reach this {name}, such as 0.9"
+            f"--{name}",
+            type=float,
+            metavar="X",
+            help=f"Choose thresholds that reach this {name}, such as 0.9, instead of the best F1.",
         )
     calibrate.add_argument(
         "--unseen-bias",
         action="store_true",
-        help="first fit a bias for the labels that training never saw, on val rows that have some",
+        help="First fit a bias that raises the scores of labels that training never saw. The "
+        "validation rows must have such labels: see `relvit split --val-pairs`.",
     )
 
-    predict = command("predict", "Give the best labels for images, or answers to a question.")
-    predict.add_argument("run", metavar="RUN")
-    images_help = "an image, or a folder to search for images"
+    predict = command("predict", "Label images, or answer a question about them.")
+    predict.add_argument("run", metavar="RUN", help=run_help)
+    images_help = "An image file, or a folder, which stands for all the images under it."
     predict.add_argument("images", metavar="IMAGE", nargs="*", help=images_help)
-    predict.add_argument("--question", metavar="TEXT", help="ask this about each image")
-    predict.add_argument("--table", help="predict for each row of this, instead")
-    predict.add_argument("--top", type=int, default=5, metavar="K", help="default: 5")
+    predict.add_argument("--question", metavar="TEXT", help="The question to ask about each image.")
+    predict.add_argument("--table", help="Take the images, and any questions, from this table.")
+    predict.add_argument(
+        "--top",
+        type=int,
+        default=5,
+        metavar="K",
+        help="Print the K best labels or answers. (default: 5)",
+    )
     _add_labels(predict)
-    predict.add_argument("--csv", type=Path, metavar="FILE", help="write the results to this file")
+    predict.add_argument(
+        "--csv",
+        type=Path,
+        metavar="FILE",
+        help="Write the results to this CSV file instead of printing them.",
+    )
 
-    embed = command("embed", "Write each image's features, such as for a similarity search.")
-    embed.add_argument("run", metavar="RUN")
+    embed = command("embed", "Save a feature vector for each image.")
+    embed.add_argument("run", metavar="RUN", help=run_help)
     embed.add_argument("images", metavar="IMAGE", nargs="+", help=images_help)
-    embed.add_argument("--out", type=Path, metavar="FILE", required=True, help="a .npy file")
+    embed.add_argument(
+        "--out", type=Path, metavar="FILE", required=True, help="The .npy file to write."
+    )
     for sub in (predict, embed):
         sub.add_argument(
-            "--skip-bad-images", action="store_true", help="pass over and list unreadable images"
+            "--skip-bad-images",
+            action="store_true",
+            help="Skip and list the images that can't be read, instead of stopping.",
         )
 
-    report = command("report", "Write a page that shows what a run learned.")
-    report.add_argument("run", metavar="RUN")
+    report = command("report", "Write an HTML page that shows what a run learned.")
+    report.add_argument("run", metavar="RUN", help=run_help)
     report.add_argument(
-        "table", metavar="TABLE", nargs="?", help="the run's table, if its images have moved"
+        "table",
+        metavar="TABLE",
+        nargs="?",
+        help="The run's table in its new place. Give it only if the images have moved.",
     )
-    report.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html")
+    report.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="The HTML file to write. (default: RUN/report.html)",
+    )
 
-    split = command("split", "Keep some pairs, or the longest questions, out of training.")
+    split = command("split", "Hold some label pairs, or long questions, out of training.")
     split.add_argument("table", metavar="TABLE", help=table_help)
-    split.add_argument("--out", type=Path, metavar="FILE", required=True, help="a new .jsonl")
     split.add_argument(
-        "--share", type=float, default=0.25, metavar="X", help="how many (default: 0.25)"
+        "--out",
+        type=Path,
+        metavar="FILE",
+        required=True,
+        help="The new table to write, as a .jsonl file.",
+    )
+    split.add_argument(
+        "--share",
+        type=float,
+        default=0.25,
+        metavar="X",
+        help="The fraction of the pairs, or of the questions, to hold out. (default: 0.25)",
     )
     split.add_argument(
         "--pairs",
         type=_names,
         metavar="LIST",
-        help="just these, with | between",
+        help="Hold out exactly these pairs, separated by |, instead of a random fraction.",
     )
     split.add_argument(
         "--val-pairs",
         type=float,
         default=0.0,
         metavar="X",
-        help="hold out this further share of the pairs, for validation (default: none)",
+        help="Hold out this further fraction of the pairs for the validation rows, so that you "
+        "can choose settings on unseen pairs. (default: none)",
     )
     _add_settings(split, "seed")
 
-    compare = command("compare", "Train variants over several seeds, and test their differences.")
+    compare = command("compare", "Compare settings by training each with several seeds.")
     compare.add_argument("table", metavar="TABLE", help=table_help)
     compare.add_argument(
-        "--out", type=Path, metavar="FOLDER", required=True, help="give it again to go on"
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        required=True,
+        help="The folder for the runs and the result. Give the same folder again to continue.",
     )
     compare.add_argument(
         "--variant",
@@ -154,38 +253,75 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         action="append",
         required=True,
         metavar="NAME=FLAGS",
-        help="such as 'plain=--aux none'; give two or more, the baseline first",
+        help="A name and the training flags of one variant, such as 'plain=--aux none'. Give two "
+        "or more. The first is the baseline.",
     )
-    compare.add_argument("--seeds", type=int, default=5, metavar="N", help="default: 5")
-    compare.add_argument("--validation-only", action="store_true", help="score no test row")
+    compare.add_argument(
+        "--seeds",
+        type=int,
+        default=5,
+        metavar="N",
+        help="Train each variant with this many seeds. (default: 5)",
+    )
+    compare.add_argument(
+        "--validation-only",
+        action="store_true",
+        help="Score only the validation rows. Use this while you are still choosing settings.",
+    )
     compare.add_argument("--skip-bad-images", action="store_true", help=skip_help)
-    compare.add_argument("--resume", action="store_true", help="it does so unasked")
-    _add_settings(compare, *_COMPARED)
+    compare.add_argument(
+        "--resume", action="store_true", help="This has no effect, as a comparison always resumes."
+    )
+    _add_settings_under_headings(compare, *_COMPARED)
 
     export = command("export", "Write a run as the next version of a TF Serving model.")
-    export.add_argument("run", metavar="RUN")
+    export.add_argument("run", metavar="RUN", help=run_help)
     export.add_argument(
-        "--to", type=Path, metavar="FOLDER", help="default: savedmodels/ and the run's name"
+        "--to",
+        type=Path,
+        metavar="FOLDER",
+        help="The model's folder. Each export adds a numbered version to it. (default: "
+        "savedmodels/NAME, where NAME is the run folder's name)",
     )
     export.add_argument(
-        "--top", type=int, default=5, metavar="K", help="labels in a reply (default: 5)"
+        "--top",
+        type=int,
+        default=5,
+        metavar="K",
+        help="How many of the best labels a reply holds. (default: 5)",
     )
     _add_labels(export)
 
-    verify = command("verify", "Check that a running server replies as a run predicts.")
-    verify.add_argument("run", metavar="RUN")
-    verify.add_argument("url", metavar="URL", help="http://HOST:8501 or grpc://HOST:8500")
-    verify.add_argument("images", metavar="IMAGE", nargs="*", help="default: held-out rows")
-    verify.add_argument("--question", metavar="TEXT", help="ask this about each image")
-    verify.add_argument("--name", help="the model's name on the server (default: the run's)")
+    verify = command("verify", "Check that a server gives the same scores as a run.")
+    verify.add_argument("run", metavar="RUN", help=run_help)
+    verify.add_argument(
+        "url", metavar="URL", help="The server, as http://HOST:8501 or grpc://HOST:8500."
+    )
+    verify.add_argument(
+        "images",
+        metavar="IMAGE",
+        nargs="*",
+        help="The images to send. (default: eight of the run's held-out rows)",
+    )
+    verify.add_argument("--question", metavar="TEXT", help="The question to ask about each image.")
+    verify.add_argument(
+        "--name", help="The model's name on the server. (default: the run folder's name)"
+    )
 
-    score = command("score", "Score a file of predictions as its benchmark does.")
-    score.add_argument("benchmark", choices=SCORERS, help="vqa scores VQA-CP too")
+    score = command("score", "Score a file of predictions by a benchmark's own rules.")
+    score.add_argument("benchmark", choices=SCORERS, help="The benchmark. Use vqa for VQA-CP too.")
     score.add_argument(
-        "--annotations", metavar="FILE", required=True, help="the benchmark's own; may be gzipped"
+        "--annotations",
+        metavar="FILE",
+        required=True,
+        help="The benchmark's file of annotations, which may be gzipped.",
     )
     score.add_argument(
-        "--predictions", metavar="FILE", required=True, help="its server's JSON, or HICO's .npy"
+        "--predictions",
+        metavar="FILE",
+        required=True,
+        help="Your predictions: JSON in the format of the benchmark's evaluation server, or for "
+        "HICO a .npy file of scores.",
     )
     for name in SCORERS:
         for option, how in scorer_of(name).flags.items():
@@ -193,7 +329,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     score.add_argument(
         "--details",
         action="store_true",
-        help="add HICO's non-rare, seen and known-object scores, or the finer breakdowns",
+        help="Also print finer breakdowns, such as by question type. For HICO, these are the "
+        "non-rare, seen and known-object scores.",
     )
 
     if not argv or argv[0] not in subparsers.choices:
@@ -217,7 +354,8 @@ def _names(text: str) -> list[str]:
 
 def _add_labels(parser: ArgumentParser) -> None:
     summary = (
-        "score exactly these labels, with | between: new pairs too, or with the text head any words"
+        "Score exactly these labels, separated by |, as in 'ride:bike|wash:dog'. A factored head "
+        "accepts new pairs of the verbs and objects that it knows, and a text head any words."
     )
     parser.add_argument("--labels", type=_names, metavar="LIST", help=summary)
 
@@ -227,6 +365,14 @@ def _variant(text: str) -> tuple[str, Namespace]:
     parser = ArgumentParser(f"relvit compare --variant {name}", allow_abbrev=False, add_help=False)
     _add_settings(parser, *_COMPARED)
     return name, parser.parse_args(shlex.split(flags))
+
+
+def _add_settings_under_headings(parser: ArgumentParser, *names: str) -> None:
+    group: Any = parser
+    for name in names:
+        if name in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[name])
+        _add_settings(group, name)
 
 
 def _add_settings(parser: ArgumentParser, *names: str) -> None:

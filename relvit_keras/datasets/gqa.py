@@ -201,5 +201,9 @@ def _distribution(questions: Sequence[Question], guesses: Sequence[str]) -> floa
     return weighted / sum(counts.total() for counts in true.values()) / 100 if true else None
 
 
-_LONGER_THAN = {"type": int, "metavar": "N", "help": "for gqa: only questions of over N steps"}
+_LONGER_THAN = {
+    "type": int,
+    "metavar": "N",
+    "help": "For gqa: score only the questions with more than N reasoning steps.",
+}
 SCORER = AnswerScorer(score_gqa, FORMAT, {"longer_than": _LONGER_THAN})

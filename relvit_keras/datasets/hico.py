@@ -313,5 +313,8 @@ class _Scorer(Scorer):
         return f" ({choose_protocol(annotations, options['protocol'])} protocol)"
 
 
-_PROTOCOL_HELP = "for hico (default: official for anno.mat, relvit for the JSON)"
+_PROTOCOL_HELP = (
+    "For hico: the rules to compute mAP by. "
+    "(default: official for anno.mat, relvit for the JSON annotations)"
+)
 SCORER = _Scorer(score_hico, {"protocol": {"choices": HICO_PROTOCOLS, "help": _PROTOCOL_HELP}})

@@ -20,13 +20,13 @@ _VIEW_SIZE, _SMOKE_SIZE = 224, 64
 def add_settings(
     parser: ArgumentParser, *names: str, negatable: bool = False, **defaults: Any
 ) -> None:
-    """Give any parser the flags that `relvit train` has for these `Settings`.
+    """Add some of the flags of `relvit train` to your own parser.
 
     Args:
-        parser: Its parsed flags then hold each setting, by its name.
-        *names: Such as `"batch_size"`, for `--batch-size`.
-        negatable: Give each switch a `--no-` form too.
-        **defaults: For those whose default is not to be that of `Settings`.
+        parser: The parser to add to. Its result then holds each setting under its name.
+        *names: Fields of `Settings`, such as `"batch_size"` for `--batch-size`.
+        negatable: Whether each on/off flag also gets a `--no-` form.
+        **defaults: Defaults to use in place of those of `Settings`.
     """
     for name in names:
         require_choice("a setting", name, [key for key, rule in DECLARED.items() if rule.help])
@@ -37,12 +37,12 @@ def add_settings(
 
 
 class Flags(ArgumentParser):
-    """A benchmark recipe's parser, with the flags that all of them have.
+    """The argument parser of a benchmark recipe, with the flags that all recipes share.
 
     Args:
-        name: The script's, without `.py`. It starts the name of the run's folder.
-        description: For `--help`.
-        **defaults: By flag, such as `epochs=30`. They hold the paper's settings.
+        name: The script's name without `.py`. The run folder's default name starts with it.
+        description: The text that `--help` starts with.
+        **defaults: The paper's settings, as the flags' defaults, such as `epochs=30`.
     """
 
     def __init__(self, name: str, description: str | None, **defaults: Any) -> None:
@@ -53,21 +53,39 @@ class Flags(ArgumentParser):
             allow_abbrev=False,
         )
         self.set_defaults(**defaults, recipe=name)
-        self.add_argument("data", type=Path, help="the folder that the downloads were unpacked in")
-        self.add_argument("--out", type=Path, help="default: in runs/, named after the flags")
-        self.switch("--resume", "continue the run; repeat its other flags")
-        self.switch("--smoke", "check all of it first, on a few rows of each split")
-        self.switch("--random-weights", "download no backbone, and read no word vectors")
-        self.option("--val-share", "training images held out; with 0, keep the last epoch", float)
+        self.add_argument(
+            "data", type=Path, help="The folder that you unpacked the benchmark's downloads in."
+        )
+        self.add_argument(
+            "--out",
+            type=Path,
+            help="The run folder to write. (default: in runs/, named after the flags)",
+        )
+        self.switch("--resume", "Continue a stopped run. Give the same flags as when it began.")
+        self.switch(
+            "--smoke",
+            "Train, save and score on a few rows of each split, as a quick check before a long "
+            "run.",
+        )
+        self.switch(
+            "--random-weights",
+            "Start from random weights: download no backbone, and read no word vectors.",
+        )
+        self.option(
+            "--val-share",
+            "The fraction of training images to hold out for choosing the best epoch. With 0, "
+            "the last epoch is kept.",
+            float,
+        )
         add_settings(self, "epochs", "batch_size", "accumulate", "learning_rate", "dtype", "seed")
         add_settings(self, *names_with(resume="free"))
 
     def switch(self, flag: str, summary: str) -> None:
-        """A flag of the recipe's own that takes no value."""
+        """Add a flag that takes no value, with `summary` as its help."""
         self.add_argument(flag, action="store_true", help=summary)
 
     def option(self, flag: str, summary: str, kind: Any = str, default: Any = None) -> None:
-        """A flag of the recipe's own that takes a value. `kind` is its type, or its choices."""
+        """Add a flag that takes a value. `kind` is the value's type, or a list of choices."""
         if default is None:
             default = self.get_default(flag[2:].replace("-", "_"))
         summary += " (default: %(default)s)" * (default is not None)
@@ -75,24 +93,45 @@ class Flags(ArgumentParser):
         self.add_argument(flag, default=default, help=summary, **how)
 
     def add_relvit(self) -> None:
-        """The flags of a backbone, and of `RelViT` around it."""
-        self.option("--settings", "where the two differ", ("paper", "authors"), "paper")
+        """Add the flags that choose a backbone and configure `RelViT`."""
+        self.option(
+            "--settings",
+            "Follow the paper, or the authors' released code, where the two differ.",
+            ("paper", "authors"),
+            "paper",
+        )
         self._default_to(backbone="pvt_v2_b2", aux="relvit", aux_schedule="paper")
         add_settings(self, "backbone", "image_size", "aux", "aux_weight", "aux_schedule")
         add_settings(self, "queue_size", "sampling", "dictionary_dtype")
         add_settings(self, "symmetric", negatable=True)
-        self.option("--losses", "which auxiliary losses", ("both", "global", "local"), "both")
-        self.option("--global-temperature", "the student's, in the global loss", float, 0.1)
-        self.option("--epsilon", "AdamW's", float)
+        self.option(
+            "--losses",
+            "Which of the two auxiliary losses to use.",
+            ("both", "global", "local"),
+            "both",
+        )
+        self.option(
+            "--global-temperature", "The student's temperature in the global loss.", float, 0.1
+        )
+        self.option("--epsilon", "The epsilon of the AdamW optimizer.", float)
 
     def add_routing(self) -> None:
-        """The flags of the LR-Capsule paper's Tables 4 and 5, and the parser."""
+        """Add `--parser`, and the flags for the ablations in LR-Capsule's Tables 4 and 5."""
         add_settings(self, "routing", "strength", "parser")
 
     def add_regions(self) -> None:
-        """The flags of an MCAN on bottom-up features."""
-        self.option("--features", "the bottom-up TSV, if it is not in the data's folder", Path)
-        self.option("--model", "with routed capsules, or not", ("lr-mcan", "mcan"), "lr-mcan")
+        """Add the flags of an MCAN that reads bottom-up region features."""
+        self.option(
+            "--features",
+            "The TSV file of bottom-up features, if it is not in the data folder.",
+            Path,
+        )
+        self.option(
+            "--model",
+            "lr-mcan has routed capsules, and mcan is the baseline without them.",
+            ("lr-mcan", "mcan"),
+            "lr-mcan",
+        )
         add_settings(self, "glove")
 
     def read(self, authors: dict[str, Any] | None = None) -> Namespace:

@@ -28,7 +28,7 @@ from relvit_keras.training.comparison import against_the_first, last_epochs_scor
 from relvit_keras.writing import write_json
 
 _log = logging.getLogger(__name__)
-_OUT = "gets tuning/ or test/; default: %(default)s"
+_OUT = "The folder for the results, which go to its tuning/ or test/. (default: %(default)s)"
 
 
 class Study:
@@ -45,13 +45,22 @@ class Study:
 
     def __init__(self, name: str, seeds: int, table: str = "") -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        summary = "A study. Run it again to go on where it stopped."
+        summary = "Compare variants over several seeds. Run it again to continue where it stopped."
         parser = argparse.ArgumentParser(description=summary)
         if table:
             parser.add_argument("table", type=Path, help=table)
         parser.add_argument("--out", type=Path, default=Path("runs", name), help=_OUT)
-        parser.add_argument("--seeds", type=int, default=seeds, help="default: %(default)s")
-        parser.add_argument("--tune", action="store_true", help="try settings, on no test row")
+        parser.add_argument(
+            "--seeds",
+            type=int,
+            default=seeds,
+            help="Train each variant with this many seeds. (default: %(default)s)",
+        )
+        parser.add_argument(
+            "--tune",
+            action="store_true",
+            help="Try learning rates on validation rows, and score no test row.",
+        )
         self.flags = parser.parse_args()
         if self.flags.seeds < 1:
             parser.error("--seeds must be 1 or more")
