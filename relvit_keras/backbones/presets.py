@@ -48,13 +48,15 @@ def from_preset(
             - one of the PVTv2 authors' `.pth` files, which needs PyTorch to read;
             - a `.keras` file of any feature extractor that takes pixels from 0 to 255;
             - `"tiny"`, a small untrained PVTv2, or `"tiny_cnn"`, three untrained convolutions.
-        image_size: The side of the square images. PVTv2 and ResNet take other sizes too.
-        trainable_blocks: Train only this many of the last blocks; 0 freezes all. With None, or
-            more than there are, everything trains.
-        load_weights: False leaves the weights random. The names that `docs/backbones.md` lists
-            then need no download; another checkpoint still needs its configuration.
+        image_size: The side of the square images, in pixels. PVTv2 and ResNet also accept other
+            sizes once they are built.
+        trainable_blocks: How many of the last blocks to train. The rest are frozen, so 0 freezes
+            the whole backbone. With None, or more than there are blocks, everything trains.
+        load_weights: Whether to load the pretrained weights. With False they stay random, and the
+            names that `docs/backbones.md` lists need no download. Any other checkpoint still needs
+            its configuration.
         stages: Keep only this many of a ResNet's four stages. 3 ends at "conv4".
-        dtype: A Keras dtype policy; by default the global one.
+        dtype: A Keras dtype policy. By default, the global one.
 
     Example:
 

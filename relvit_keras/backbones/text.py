@@ -19,7 +19,7 @@ def text_encoder(name: str | os.PathLike[str], *, dtype: Any = None) -> TextEnco
     Args:
         name: `"hf://ORG/MODEL"`, a folder or a KerasHub preset, with an uncased BERT or DistilBERT.
             MiniLM is a BERT.
-        dtype: A Keras dtype policy; by default the global one.
+        dtype: A Keras dtype policy. By default, the global one.
     """
     name = os.fspath(name)
     path = sources.local_copy(name, with_weights=True, also=["vocab.txt", "tokenizer_config.json"])

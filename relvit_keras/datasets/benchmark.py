@@ -29,9 +29,9 @@ class Benchmark(Table):
     """The `Table` that `load_hico` and the other readers return.
 
     Attributes:
-        scorer: Its name in `relvit score`.
+        scorer: The benchmark's name in `relvit score`.
         annotations: For each split that is scored, the file that it is scored against.
-        published: For each split, the count of rows that its source gives.
+        published: For each split, the number of rows that the benchmark's authors report.
     """
 
     scorer: str
@@ -41,7 +41,7 @@ class Benchmark(Table):
     _read_unanswered: Callable[[], Sequence[Record]] | None = None
 
     def counts(self) -> str:
-        """Each split's rows beside the published count, as text."""
+        """Return a text that compares each split's number of rows with the published number."""
         found = Counter(row.split for row in self.records)
         lines = [
             [split, f"{found[split] + found[VAL] * (split == TRAIN):,}", f"{published:,}"]
@@ -58,7 +58,7 @@ class Benchmark(Table):
         return table + held * bool(found[VAL])
 
     def require_images(self, decode: bool = True) -> None:
-        """Raise unless every image exists and, with `decode`, is whole."""
+        """Raise `InputError` if an image is missing or, with `decode`, can't be decoded."""
         if missing := self._missing_images():
             raise self._images.fault(*_absence(missing))
         if decode:

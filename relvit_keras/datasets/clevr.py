@@ -52,12 +52,12 @@ class Question(msgspec.Struct, gc=False):
 
 
 def load_cogent(folder: PathLike, *, val_share: float = 0.0, seed: int = 0) -> Benchmark:
-    """CoGenT's `trainA` as `train`, and `valA` and `valB`, which LR-Capsule tests on.
+    """Read CLEVR-CoGenT, with `trainA` as the split `train`, and `valA` and `valB` to test on.
 
     Args:
         folder: `CLEVR_CoGenT_v1.0`, with its `questions/` and `images/`.
-        val_share: The share of training images to hold out as `val`.
-        seed: Picks those images.
+        val_share: The fraction of training images to hold out as `val`.
+        seed: The random seed that picks those images.
     """
 
     def find(part: str) -> Path:
@@ -114,12 +114,13 @@ def score_clevr(
     details: bool = False,
     ids: Collection[str | int] | None = None,
 ) -> dict[str, Any]:
-    """`accuracy` and `by_question_type`, in percent, by exact match.
+    """Score CLEVR answers by exact match. Returns `accuracy` and `by_question_type`, in percent.
 
     Args:
         annotations: A file such as `CLEVR_valB_questions.json`.
         predictions: `[{"question_index", "answer"}]`, or a JSON file of that.
-        details: Add `by_function`, the last of each question's program, such as `query_color`.
+        details: Also return `by_function`, which groups questions by the last function of their
+            program, such as `query_color`.
         ids: Score only these questions.
     """
     entries = dict(read_questions(Path(annotations)))

@@ -58,16 +58,16 @@ class Question(Unanswered, rename="camel", gc=False):
 def load_gqa(
     folder: PathLike, max_steps: int | None = None, *, val_share: float = 0.0, seed: int = 0
 ) -> Benchmark:
-    """GQA's balanced questions, as `train` and as `val_balanced`, which RelViT tests on.
+    """Read GQA's balanced questions, as the splits `train` and `val_balanced`.
 
-    The answers to choose among are those of the training rows.
+    RelViT's paper tests on `val_balanced`. A model chooses among the training rows' answers.
 
     Args:
         folder: Holds `train_balanced_questions.json`, `val_balanced_questions.json` and `images/`.
         max_steps: For the systematic split: train on questions of at most this many `semantic`
             steps, and test on the longer ones. RelViT's is 4.
-        val_share: The share of training images to hold out as `val`.
-        seed: Picks those images.
+        val_share: The fraction of training images to hold out as `val`.
+        seed: The random seed that picks those images.
     """
     require_positive(max_steps=max_steps)
     files = {
@@ -137,9 +137,10 @@ def score_gqa(
     details: bool = False,
     ids: Collection[str | int] | None = None,
 ) -> dict[str, Any]:
-    """The official `accuracy`, `binary`, `open`, `distribution` and `by_steps`.
+    """Score GQA answers as the official scorer does.
 
-    Only balanced questions count. All is in percent but `distribution`, where lower is better.
+    The result has `accuracy`, `binary`, `open`, `by_steps` and `distribution`. All are percentages
+    except `distribution`, where lower is better. Only balanced questions count.
 
     Args:
         annotations: A file such as `val_balanced_questions.json`.

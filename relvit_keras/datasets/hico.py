@@ -67,15 +67,15 @@ def load_hico(
     val_share: float = 0.0,
     seed: int = 0,
 ) -> Benchmark:
-    """HICO's `train` and `test` rows, with `verb:object` labels in the benchmark's order.
+    """Read HICO's `train` and `test` rows, with `verb:object` labels in the benchmark's order.
 
     Args:
         folder: Holds `anno.mat` and `images/`.
         split: `"original"`; or `"systematic-easy"` or `"systematic-hard"`, which leave out every
             training image that shows one of 120 unseen classes.
-        concepts: What guides RelViT: each label's `"class"`, `"verb"` or `"object"`.
-        val_share: The share of training images to hold out as `val`.
-        seed: Picks those images.
+        concepts: What RelViT uses as a label's concept: its `"class"`, `"verb"` or `"object"`.
+        val_share: The fraction of training images to hold out as `val`.
+        seed: The random seed that picks those images.
     """
     require_choice("split", split, list(_SPLITS))
     require_choice("concepts", concepts, list(_CONCEPTS))
@@ -168,7 +168,9 @@ def score_hico(
     details: bool = False,
     ids: Collection[str] | None = None,
 ) -> dict[str, Any]:
-    """`map`, `map_rare`, `map_unseen_easy` and `map_unseen_hard`, in percent.
+    """Score predictions on HICO's test images.
+
+    The result has `map`, `map_rare`, `map_unseen_easy` and `map_unseen_hard`, in percent.
 
     The protocols differ by some three points on the same predictions: `docs/benchmarks.md` has
     their rules. A class with no positive among the images is left out of each mean.

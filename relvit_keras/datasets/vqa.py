@@ -56,7 +56,7 @@ _Entry = TypeVar("_Entry", Question, Annotation)
 def load_vqa(
     folder: PathLike, *, max_answers: int = _ANSWERS, val_share: float = 0.0, seed: int = 0
 ) -> Benchmark:
-    """VQA v2's `train2014` as `train`, and `val2014`, which LR-Capsule tests on.
+    """Read VQA v2, with `train2014` as the split `train`, and `val2014` to test on.
 
     A row's `labels` are the answers that people gave, and its `scores` what each would earn.
 
@@ -65,8 +65,8 @@ def load_vqa(
             `v2_mscoco_train2014_annotations.json`. Rows name their images as `train2014/COCO_...`
             in it, which training on `store_regions` never opens.
         max_answers: How many of training's most frequent answers to choose among.
-        val_share: The share of training images to hold out as `val`.
-        seed: Picks those images.
+        val_share: The fraction of training images to hold out as `val`.
+        seed: The random seed that picks those images.
     """
 
     def questions(part: str) -> Path:
@@ -89,11 +89,13 @@ def load_vqa(
 def load_vqa_cp(
     folder: PathLike, *, max_answers: int = _ANSWERS, val_share: float = 0.05, seed: int = 0
 ) -> Benchmark:
-    """VQA-CP v2's `train` and `test`, and a `val` that is carved from training, as it has none.
+    """Read VQA-CP v2's `train` and `test`. It has no `val`, so one is held out from training.
 
     Args:
         folder: Holds the four files such as `vqacp_v2_train_questions.json`.
-        max_answers: As for `load_vqa`, like `val_share` and `seed`.
+        max_answers: How many of training's most frequent answers to choose among.
+        val_share: The fraction of training images to hold out as `val`.
+        seed: The random seed that picks those images.
     """
     files = {
         split: (
@@ -210,7 +212,9 @@ def score_vqa(
     details: bool = False,
     ids: Collection[str | int] | None = None,
 ) -> dict[str, Any]:
-    """`accuracy` and `by_answer_type`, in percent, as the official scorer gives them.
+    """Score VQA or VQA-CP answers as the official scorer does.
+
+    The result has `accuracy` and `by_answer_type`, in percent.
 
     Args:
         annotations: A file such as `v2_mscoco_val2014_annotations.json`.

@@ -21,17 +21,20 @@ _Heads = Sequence[Sequence[int] | None]
 
 @dataclass(frozen=True)
 class QuestionEncoder:
-    """Turns questions into a batch's `"question"` and `"layout"`.
+    """Turns the text of questions into a model's inputs `"question"` and `"layout"`.
 
     Each of this package's question models has its own, as `model.encoder`.
 
     Args:
-        vocabulary: The words with ids 2, 3 and so on. 0 is padding, and 1 any other word.
+        vocabulary: The known words, which get the ids 2, 3 and so on. 0 is padding, and 1 is any
+            unknown word.
         max_words: A longer question is parsed whole and then cut, with a warning.
-        num_layers: The capsule layers to guide. With 0 there is no layout, and nothing is parsed.
+        num_layers: The number of capsule layers that need a layout. With 0 there is no layout, and
+            nothing is parsed.
         prune: Give no capsule to leaves that are neither nouns nor colours.
         parser: A spaCy model's name or folder.
-        pieces: A text encoder's, as `text_encoder.pieces`. A batch then has `"pieces"` too.
+        pieces: If the model has a text encoder, its `text_encoder.pieces`. A batch then has
+            `"pieces"` too.
 
     Example:
 
@@ -57,17 +60,21 @@ class QuestionEncoder:
 
     @property
     def num_ids(self) -> int:
-        """The rows that an embedding needs."""
+        """The number of word ids, which is the `input_dim` of an `Embedding` for them."""
         return FIRST_WORD + len(self.vocabulary)
 
     def encode(
         self, questions: Sequence[str], heads: _Heads | None = None
     ) -> dict[str, NDArray[np.int32]]:
-        """`"question"`, (B, max_words), and with layers `"layout"`, (B, num_layers, max_words).
+        """Encode a batch of questions.
 
         Args:
-            questions: Their text.
+            questions: The text of each question.
             heads: For each question, its tree as `layout_from_heads` takes it, or None to parse it.
+
+        Returns:
+            A dict with the word ids under `"question"`, (B, max_words). If `num_layers` is above 0,
+            it also has `"layout"`, (B, num_layers, max_words).
         """
         ids = np.full((len(questions), self.max_words), PADDING, np.int32)
         cut = _cut_words(questions, self.max_words)

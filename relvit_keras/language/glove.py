@@ -12,7 +12,7 @@ from relvit_keras.errors import InputError
 def read_glove(
     path: str | os.PathLike[str], vocabulary: Collection[str]
 ) -> dict[str, NDArray[np.float32]]:
-    """The vector of each word of `vocabulary` that the file has. It streams the file.
+    """Read the vectors of the words in `vocabulary` from a GloVe file, without loading all of it.
 
     Each line is a word and its numbers, with spaces between. fastText's `.vec` files work too.
     """

@@ -17,16 +17,18 @@ COLOURS = {
 
 
 def layout_from_heads(heads: Sequence[int], num_layers: int) -> NDArray[np.int32]:
-    """Each word's group in each layer, (num_layers, words). Equal numbers are one group.
+    """Turn a parse tree into a layout of shape (num_layers, words).
+
+    The layout gives each word a number in each layer, and words with equal numbers are a group.
 
     A word's height is its distance to its furthest leaf. At level l, each largest subtree of
     height l or less is a group, and any other word stands alone. The layers take the top levels of
     a tall tree, so that the last always holds one group.
 
     Args:
-        heads: `heads[i]` is the index of word i's head. A root's is its own, and later roots join
-            under the first. -1 is padding, and stays -1.
-        num_layers: The capsule layers to guide.
+        heads: `heads[i]` is the index of word i's head. A root has its own index, and later roots
+            are joined under the first. -1 is padding, and stays -1.
+        num_layers: The number of capsule layers.
 
     >>> layout_from_heads([1, 3, 3, 3], 2).tolist()  # very tiny red cylinders
     [[1, 1, 2, 3], [3, 3, 3, 3]]

@@ -26,7 +26,7 @@ def require_list(questions: Iterable[str]) -> None:
 
 
 def split_words(question: str) -> list[str]:
-    """The question's words, in lower case and without punctuation.
+    """Split a question into lower-case words, without punctuation.
 
     >>> split_words("What's on the T-shirt?")
     ['what', 's', 'on', 'the', 't', 'shirt']
@@ -35,7 +35,10 @@ def split_words(question: str) -> list[str]:
 
 
 def build_vocabulary(questions: Iterable[str], min_count: int = 1) -> list[str]:
-    """The words that come at least `min_count` times, sorted. Give it training questions only."""
+    """Return the sorted words that occur at least `min_count` times in `questions`.
+
+    Give it the training questions only.
+    """
     require_list(questions)
     counts = Counter(word for question in questions for word in split_words(question))
     return sorted(word for word, count in counts.items() if count >= min_count)

@@ -11,7 +11,7 @@ from relvit_keras.layers.tokens import max_pool
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class LinguisticRoutingCapsule(RoutedLayer):
-    """Capsules that merge as their words do in a question's parse tree.
+    """A capsule layer that merges capsules as their words merge in a question's parse tree.
 
         x'[j] = activation(sum over i of routing[i, j] * W[i, j] x[i])
 
@@ -22,8 +22,8 @@ class LinguisticRoutingCapsule(RoutedLayer):
     Equations 2 to 8 of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
 
     Args:
-        num_capsules: K', the capsules that come out.
-        capsule_dim: D', the channels of each.
+        num_capsules: K', the number of output capsules.
+        capsule_dim: D', the number of channels in each output capsule.
         kernel_size: Makes each W a convolution of this size, and each capsule a feature map that is
             routed whole. With None, each W is a matrix.
         routing: `"parser"`, or an ablation from the paper's Table 5. `"learned"` predicts each
@@ -31,9 +31,9 @@ class LinguisticRoutingCapsule(RoutedLayer):
             drops the softmax, `"mul"` has a sigmoid gate for each channel instead, and `"none"`
             weighs all votes alike.
         strength: Multiplies the pairwise scores (Table 4).
-        iterations: Of belief propagation.
+        iterations: The number of rounds of belief propagation.
         unary_units: The width of the hidden Dense layer.
-        activation: Follows the sum.
+        activation: The activation that is applied to the weighted sum.
         return_routing: Return the routing too, (B, K, K'). A call can also ask for it.
 
     Call arguments:

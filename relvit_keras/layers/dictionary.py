@@ -30,9 +30,9 @@ class ConceptFeatureDictionary(keras.layers.Layer):
 
     Args:
         num_concepts: The number of queues.
-        queue_size: The length of each.
+        queue_size: The length of each queue.
         sampling: `"most_recent"` or `"uniform"`.
-        seed: Seeds the draws.
+        seed: The random seed for drawing entries.
         storage_dtype: `"float16"` halves the memory, and keeps three digits of each feature.
 
     Call arguments:

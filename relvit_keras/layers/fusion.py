@@ -14,7 +14,7 @@ from relvit_keras.layers.tokens import as_tokens, max_pool
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class WordFusion(keras.layers.Layer):
-    """One capsule for each word: `relu(Dense(word) * Dense(image))`.
+    """Fuses an image with each word, into one capsule a word: `relu(Dense(word) * Dense(image))`.
 
     Equation 1 of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
 
@@ -65,9 +65,9 @@ class WordFusionCapsule(RoutedLayer):
     depends on L.
 
     Args:
-        num_capsules: K', the capsules that come out.
-        capsule_dim: D', the channels of each.
-        kernel_size: Of the convolution.
+        num_capsules: K', the number of output capsules.
+        capsule_dim: D', the number of channels in each output capsule.
+        kernel_size: The size of the convolution's kernel.
         fusion_units: The channels of each fused word.
         **kwargs: Any other argument of `LinguisticRoutingCapsule`.
 

@@ -10,13 +10,15 @@ from relvit_keras._typing import Tensor
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class AnswerLoss(keras.losses.Loss):
-    """Cross-entropy between logits and each answer's score, both (B, answers).
+    """The loss of a question model: cross-entropy between logits and target scores.
 
-    A score is 1 for an accepted answer and 0 for any other, or VQA's soft score between.
+    Both have the shape (B, answers). A target score is 1 for an accepted answer and 0 for any
+    other, or one of VQA's soft scores in between.
 
     Args:
-        binary: False takes a softmax, against the scores scaled to sum to 1; a row with no
-            accepted answer adds nothing. True is MCAN's loss: a sigmoid for each answer, summed.
+        binary: With False, this is a softmax cross-entropy against the scores scaled to sum to 1,
+            and a row with no accepted answer adds nothing. With True, it is MCAN's loss: the sum of
+            a binary cross-entropy for each answer.
     """
 
     def __init__(self, binary: bool = False, name: str = "answer_loss", **kwargs: Any) -> None:

@@ -21,8 +21,8 @@ def global_loss(
         student_logits: (B, D).
         teacher_logits: (B, D). No gradient reaches them.
         center: (D,), a running mean of the teacher's logits.
-        student_temperature: Divides the student's logits.
-        teacher_temperature: Divides the teacher's.
+        student_temperature: The temperature that divides the student's logits.
+        teacher_temperature: The temperature that divides the teacher's logits.
     """
     target = ops.exp(_log_target(teacher_logits, center, teacher_temperature))
     prediction = ops.log_softmax(_float32(student_logits) / student_temperature)
@@ -48,8 +48,8 @@ def local_loss(
         student_tokens: (B, N, C), from the backbone. Cosine similarity between these and
             `teacher_tokens` makes the pairs.
         teacher_tokens: (B, M, C).
-        student_temperature: Divides the student's logits.
-        teacher_temperature: Divides the teacher's.
+        student_temperature: The temperature that divides the student's logits.
+        teacher_temperature: The temperature that divides the teacher's logits.
     """
     # A student token's own length scales its whole row, so it can't change the winner.
     directions = ops.normalize(_float32(teacher_tokens), axis=-1)

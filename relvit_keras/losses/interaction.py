@@ -20,7 +20,7 @@ class InteractionLoss(keras.losses.Loss):
     Targets have a column for each class, as the logits do.
 
     Args:
-        pos_weight: How many negatives one positive counts for.
+        pos_weight: The weight of a positive target, where a negative one weighs 1.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from relvit_keras.losses.answers import require_scores
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class SoftmaxLoss(keras.losses.Loss):
-    """Cross-entropy of a softmax over the labels that training has, from logits.
+    """Softmax cross-entropy from logits, which can leave out labels that training never has.
 
     Targets have a column for each label. A row's labels share its weight equally, and a row with
     none adds nothing.

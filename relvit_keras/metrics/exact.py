@@ -9,7 +9,11 @@ from sklearn.metrics import average_precision_score
 
 
 def average_precision(targets: ArrayLike, scores: ArrayLike) -> NDArray[np.float64]:
-    """Each class's AP in percent, from two (rows, classes) arrays. NaN where it has no positive."""
+    """Compute each class's average precision, in percent.
+
+    `targets` and `scores` both have the shape (rows, classes). A class with no positive row gets
+    NaN.
+    """
     targets, scores = np.asarray(targets, bool), np.asarray(scores)
     if targets.ndim != 2 or targets.shape != scores.shape:
         raise ValueError(f"need two (rows, classes) arrays; got {targets.shape} and {scores.shape}")

@@ -16,16 +16,16 @@ _SPAN = 5.0  # The bins are even in asinh(logit), out to this: logits of +-74.
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class MeanAveragePrecision(keras.metrics.Metric):
-    """mAP in percent, from logits, for `compile(metrics=...)`.
+    """Mean average precision in percent, as a Keras metric for `compile(metrics=...)`.
 
     It counts positives and negatives in bins, so its state has a fixed size and compiles under
     XLA. Logits in one bin (0.005 wide at 0, 0.025 at 5) tie, so it can differ slightly from
     `mean_average_precision`. A class with no positive is left out of the mean.
 
     Args:
-        num_classes: The model's outputs.
-        activation: What makes scores of the outputs: `"sigmoid"`, `"softmax"`, or `"none"` if they
-            already are probabilities.
+        num_classes: The number of the model's outputs.
+        activation: The function that turns the outputs into scores: `"sigmoid"`, `"softmax"`, or
+            `"none"` if they already are probabilities.
     """
 
     def __init__(
@@ -81,7 +81,11 @@ class MeanAveragePrecision(keras.metrics.Metric):
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class AnswerAccuracy(keras.metrics.Mean):
-    """The mean score, in percent, of the answer with the highest logit: see `AnswerLoss`."""
+    """The accuracy of a question model in percent, as a Keras metric.
+
+    It is the mean target score of the answer with the highest logit. `AnswerLoss` describes the
+    targets.
+    """
 
     def __init__(self, name: str = "accuracy", dtype: str = "float32") -> None:
         super().__init__(name=name, dtype=dtype)

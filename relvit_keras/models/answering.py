@@ -71,7 +71,7 @@ class QuestionModel(backend.Steps):
 
     @classmethod
     def from_preset(cls, name: str, *args: Any, **kwargs: Any) -> Self:
-        """The model at the `"paper"`'s sizes, or at `"small"` ones that train on a CPU.
+        """Build the model with the `"paper"` sizes, or with `"small"` ones that train on a CPU.
 
         The other arguments are the constructor's, and override the preset.
         """

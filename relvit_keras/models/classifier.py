@@ -25,24 +25,26 @@ _unit_logits: ContextVar[Tensor | None] = ContextVar("unit_logits", default=None
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class InteractionClassifier(backend.Steps):
-    """A backbone, pooling, LayerNorm and Dense: the HICO model of RelViT (Ma et al., 2022).
+    """An image classifier made of a backbone, pooling, LayerNorm and a Dense layer.
 
-    It takes pixels from 0 to 255, (B, H, W, 3), bare or under the key `"image"`, and returns
-    float32 logits, (B, labels). Train it with `losses.InteractionLoss` or `losses.SoftmaxLoss`.
-    Under the key `"features"`, what `embed` returns can stand in for the image.
+    This is the model that RelViT (Ma et al., 2022) uses on HICO.
+
+    It takes pixels from 0 to 255, (B, H, W, 3), as a tensor or under the key `"image"`, and returns
+    float32 logits, (B, labels). Train it with `losses.InteractionLoss` or `losses.SoftmaxLoss`. In
+    place of the image, you can give the result of `embed` under the key `"features"`.
 
     Args:
         backbone: Any Keras model from pixels to (B, N, C) or (B, H, W, C).
         labels: The label of each output.
-        head: `"flat"` learns each label apart. `"factored"` learns verbs and objects and scores
-            `verb:object` as their product, so it can score a pair it never saw, but can't tell
-            which verb goes with which object in one image. `"text"` starts each label from the
-            embedding of its words, and adds what it learns of each verb and object; train it with
-            `losses.SoftmaxLoss`. By default that if there are `text_embeddings`, or else factored
-            if every label is a pair.
-        pooling: `"max"` or `"mean"` over the patch tokens, the `"class"` token, or
-            `"class+mean"`, the last two side by side. By default that if the backbone has a
-            class token, else the paper's `"max"`.
+        head: `"flat"` has an output for each label. `"factored"` has one for each verb and each
+            object, and scores `verb:object` as their product. It can therefore score a pair that it
+            never saw, but can't tell which verb goes with which object in one image. `"text"`
+            starts each label from the embedding of its words, and adds what it learns about each
+            verb and object; train it with `losses.SoftmaxLoss`. The default is `"text"` if you give
+            `text_embeddings`, `"factored"` if every label is a pair, and otherwise `"flat"`.
+        pooling: `"max"` or `"mean"` pools the patch tokens, `"class"` takes the class token, and
+            `"class+mean"` concatenates the last two. The default is `"class+mean"` if the backbone
+            has a class token, and otherwise `"max"`, as in the paper.
         text_embeddings: For the text head, from `backbones.embed_labels`: (labels, C).
         exclusive: Whether the logits are for a softmax, as with `losses.SoftmaxLoss`. The factored
             head then multiplies a softmax over the verbs by one over the objects, in place of two
@@ -147,7 +149,7 @@ class InteractionClassifier(backend.Steps):
         return verbs + compiled_loss(compiled, targets[:, count:], units[:, count:], sample_weight)
 
     def embed(self, images: Tensor, training: bool | None = None) -> Tensor:
-        """The pooled features that the head sees, (B, features)."""
+        """Return the pooled features that the head sees, of shape (B, features)."""
         return pooled(self.backbone, self.pooling, images, training)
 
     def get_config(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _REACH = 4.0
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class LRCapsule(QuestionModel):
-    """Fuses a feature map with each word, and merges the results along the question's parse tree.
+    """A question model that fuses the image with each word, and merges them along the parse tree.
 
     It takes `{"image", "question", "layout"}`, the last two from `model.encoder`, and returns
     float32 logits, (B, answers). `"features"`, the backbone's output, can stand in for `"image"`.
@@ -32,20 +32,23 @@ class LRCapsule(QuestionModel):
     The CLEVR model of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
 
     Args:
-        backbone: From pixels to (B, H, W, C), or to the tokens of a square grid. With None the
-            model takes only `"features"`.
-        vocabulary: The words it knows: see `language.build_vocabulary`.
-        answers: The answer of each output.
-        max_words: See `language.QuestionEncoder`, as for `prune` and `parser`.
-        text_encoder: From `backbones.text_encoder`. It takes the place of the word embeddings.
-        embedding_dim: Of a word.
-        gru_units: In each direction.
+        backbone: A Keras model from pixels to (B, H, W, C), or to the tokens of a square grid. With
+            None, the model takes only `"features"`.
+        vocabulary: The words that the model knows, such as from `language.build_vocabulary`.
+        answers: The answers to choose among, in the order of the outputs.
+        max_words: Longer questions are truncated. This, `prune` and `parser` are passed to
+            `language.QuestionEncoder`.
+        text_encoder: A pretrained encoder from `backbones.text_encoder`, to use in place of learned
+            word embeddings.
+        embedding_dim: The size of a word's embedding.
+        gru_units: The units in each direction of the GRU that reads the question.
         fusion_units: The channels of the feature map and of each fused word.
-        num_layers: Capsule layers, each of `num_capsules` capsules of `capsule_dim` channels.
-        unary_units: See `layers.LinguisticRoutingCapsule`, as for `routing`, `strength` and
-            `iterations`.
-        pooled_units: The channels that are averaged over the map.
-        hidden_units: Of the Dense layer before the answers.
+        num_layers: The number of capsule layers. Each has `num_capsules` capsules of `capsule_dim`
+            channels.
+        unary_units: This, `routing`, `strength` and `iterations` are passed to
+            `layers.LinguisticRoutingCapsule`.
+        pooled_units: The number of channels that are averaged over the last feature map.
+        hidden_units: The width of the Dense layer before the output.
 
     Example:
 

@@ -149,7 +149,7 @@ class _CoAttention(QuestionModel):
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class MCAN(_CoAttention):
-    """Words attend to words, and image regions to regions and to words.
+    """A question model in which words attend to words, and image regions to regions and words.
 
     It takes `{"image", "question"}`, the second from `model.encoder`, and returns float32 logits,
     (B, answers). `"features"`, (B, regions, C), can stand in for `"image"`; a region of all zeros
@@ -158,11 +158,13 @@ class MCAN(_CoAttention):
     From Yu et al., "Deep Modular Co-Attention Networks", CVPR 2019. It is RelViT's model for GQA.
 
     Args:
-        backbone: From pixels to (B, N, C) or (B, H, W, C). With None it takes only `"features"`.
-        vocabulary: The words it knows: see `language.build_vocabulary`.
-        answers: The answer of each output.
-        max_words: A longer question is cut.
-        text_encoder: From `backbones.text_encoder`. It takes the place of the word embeddings.
+        backbone: A Keras model from pixels to (B, N, C) or (B, H, W, C). With None, the model takes
+            only `"features"`.
+        vocabulary: The words that the model knows, such as from `language.build_vocabulary`.
+        answers: The answers to choose among, in the order of the outputs.
+        max_words: Longer questions are truncated.
+        text_encoder: A pretrained encoder from `backbones.text_encoder`, to use in place of learned
+            word embeddings.
         **kwargs: The sizes: `embedding_dim=300`; `width=512`, of the LSTM and the blocks;
             `num_blocks=6`, for words and for regions; `heads=8`; `feed_forward_units=2048`;
             `pooled_units=1024`; `dropout=0.1`. Also `pooling`, as for `InteractionClassifier`: the
@@ -210,13 +212,13 @@ class RoutedMCAN(_CoAttention):
     The VQA model of Cao et al., "Linguistically Routing Capsule Network", ICCV 2021.
 
     Args:
-        backbone: As for `MCAN`, like `vocabulary`, `answers`, `max_words`, `text_encoder` and the
-            other sizes.
-        prune: See `language.QuestionEncoder`, as for `parser`.
+        backbone: As for `MCAN`. So are `vocabulary`, `answers`, `max_words`, `text_encoder` and the
+            sizes.
+        prune: This and `parser` are passed to `language.QuestionEncoder`.
         num_layers: How many blocks are routed.
-        num_capsules: It must divide the width.
-        unary_units: See `layers.LinguisticRoutingCapsule`, as for `routing`, `strength` and
-            `iterations`.
+        num_capsules: The number of capsules in each layer. It must divide `width`.
+        unary_units: This, `routing`, `strength` and `iterations` are passed to
+            `layers.LinguisticRoutingCapsule`.
     """
 
     SMALL: ClassVar[dict[str, Any]] = MCAN.SMALL | {"num_layers": 2, "num_capsules": 8}

@@ -17,7 +17,10 @@ from relvit_keras.models.answering import QuestionModel
 
 @keras.saving.register_keras_serializable(package="relvit_keras")
 class RUBi(backend.Steps):
-    """Trains `model` beside a branch that sees only the question, so that it need not learn that.
+    """Wraps a question model, to discourage it from guessing answers from the question alone.
+
+    During training, a second branch sees only the question and learns its biases, so the model
+    doesn't have to.
 
     With `m` the branch's output, training minimises
 
@@ -31,8 +34,8 @@ class RUBi(backend.Steps):
 
     Args:
         model: An `MCAN`, a `RoutedMCAN` or an `LRCapsule`.
-        hidden_units: Of each of the branch's two hidden layers. By default, as many as the reader's
-            summary of the question has.
+        hidden_units: The width of the branch's two hidden layers. By default, the width of the
+            model's summary of the question.
     """
 
     def __init__(

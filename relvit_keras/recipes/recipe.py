@@ -38,7 +38,10 @@ class Recipe:
         self._flags = flags
 
     def checked(self, table: Benchmark, regions: RegionStore | None = None) -> Benchmark:
-        """Print the counts, and return the rows to use once their images or `regions` are there."""
+        """Print the benchmark's counts, check its images or `regions`, and return the table.
+
+        With `--smoke`, the table that it returns has only a few rows of each split.
+        """
         flags = self._flags
         print(table.counts(), end="\n\n", flush=True)
         if flags.smoke:
@@ -50,7 +53,10 @@ class Recipe:
         return table
 
     def experiment(self, table: Benchmark, **fixed: Any) -> Experiment:
-        """One with every flag on record, and with these `Settings` that the recipe fixes."""
+        """Return an `Experiment` that records every flag.
+
+        `fixed` holds the `Settings` that the recipe sets itself, and has no flags for.
+        """
         flags = vars(self._flags)
         given = {name: value for name, value in flags.items() if name not in INCIDENTAL} | fixed
         usual = DECLARED.keys() - _RECIPES_OWN
@@ -64,13 +70,16 @@ class Recipe:
         return self._experiment
 
     def backbone(self, **options: Any) -> keras.Model:
-        """That of `--backbone`. `options` are for `from_preset`."""
+        """Build the backbone that `--backbone` names. `options` are passed to `from_preset`."""
         flags = self._flags
         options |= {"load_weights": not flags.random_weights, "dtype": flags.dtype}
         return backbones.from_preset(flags.backbone, flags.image_size, **options)
 
     def question_model(self, table: Benchmark, visual: keras.Model | RegionStore) -> Any:
-        """The experiment's, at the paper's size, on a backbone or on region features."""
+        """Build the experiment's question model at the paper's size.
+
+        `visual` is a backbone, or region features from `store_regions`.
+        """
         settings, regions = self._experiment.settings, isinstance(visual, RegionStore)
         kind, vocabulary = KINDS[settings.model], build_vocabulary(table.questions(TRAIN))
         options, vectors = kind.options(settings) | {"dtype": settings.dtype}, {}
@@ -86,7 +95,7 @@ class Recipe:
         return model
 
     def relvit_arguments(self) -> dict[str, Any]:
-        """For `RelViT`, from the flags of `Flags.add_relvit`."""
+        """Return the keyword arguments of `RelViT`, from the flags of `Flags.add_relvit`."""
         flags = vars(self._flags)
         rules = DECLARED.items()
         return {
@@ -98,7 +107,7 @@ class Recipe:
         }
 
     def optimizer_arguments(self, factors: Mapping[int, float] | None = None) -> dict[str, Any]:
-        """The learning rate and the gradient accumulation, for any Keras optimizer.
+        """Return the learning rate and gradient accumulation, as arguments of a Keras optimizer.
 
         Args:
             factors: The rate is `--learning-rate` times `factors[n]` once n epochs are done.
@@ -112,13 +121,16 @@ class Recipe:
         return {"learning_rate": rate, "gradient_accumulation_steps": parts if parts > 1 else None}
 
     def compile_arguments(self) -> dict[str, Any]:
-        """For `compile`, from `--jit`."""
+        """Return the keyword arguments of `compile` that follow from `--jit`."""
         if self._flags.smoke and self._flags.jit == "auto":
             return {"jit_compile": False, "run_eagerly": True}  # Compiling would take the longest.
         return {"jit_compile": JIT[self._flags.jit]}
 
     def finish(self, table: Benchmark) -> None:
-        """After the experiment's `with` block: print the run's scores by its benchmark's rules."""
+        """Score the run by its benchmark's rules, and print the scores.
+
+        Call this after the experiment's `with` block.
+        """
         flags = self._flags
         if not self._experiment.is_first:
             return

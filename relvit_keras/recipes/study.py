@@ -32,7 +32,7 @@ _OUT = "The folder for the results, which go to its tuning/ or test/. (default: 
 
 
 class Study:
-    """Reads the command line of a script that compares variants, and prints as `relvit` does.
+    """The command line, tuning and result tables of a script that compares variants.
 
     Args:
         name: Its results go to `runs/NAME`, unless `--out` says otherwise.
@@ -59,7 +59,7 @@ class Study:
         parser.add_argument(
             "--tune",
             action="store_true",
-            help="Try learning rates on validation rows, and score no test row.",
+            help="Try the candidate settings, without scoring any test row.",
         )
         self.flags = parser.parse_args()
         if self.flags.seeds < 1:
@@ -68,7 +68,7 @@ class Study:
         behave_as_a_command()
 
     def drawn(self, draw: Callable[[Path], Path]) -> Table:
-        """The table that `draw` writes into a folder. It is kept in `scenes/`, and drawn once."""
+        """Return the table that `draw` writes. It is drawn once, and kept in `scenes/`."""
         scenes, partial = self.flags.out / "scenes", self.flags.out / "scenes.partial"
         if not scenes.exists():
             shutil.rmtree(partial, ignore_errors=True)
@@ -76,7 +76,10 @@ class Study:
         return load_table(scenes / "table.csv")
 
     def tune(self, table: Table, variants: Mapping[str, Settings], rates: Sequence[float]) -> None:
-        """Every variant tries the same rates. `table` must share no row with the final test."""
+        """Try the same learning rates with every variant.
+
+        `table` must share no row with the final test.
+        """
         trials = {
             f"{name}-{rate}": replace(settings, learning_rate=rate)
             for name, settings in variants.items()
@@ -106,13 +109,14 @@ class Study:
     def once(
         self, name: str, seed: int, plan: Mapping[str, Any], train: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
-        """What `train` returns, and its `"seconds"`, for a study that calls `fit` itself.
+        """Call `train` unless its result is stored, for a study that calls `fit` itself.
 
-        It is kept in `results/NAME/seed-N.json`, and read from there the next time.
+        It returns what `train` returns, with the `"seconds"` that it took. The result is stored in
+        `results/NAME/seed-N.json`, and read from there the next time.
 
         Args:
-            name: The variant's.
-            seed: The run's.
+            name: The variant's name.
+            seed: The run's seed.
             plan: The run's settings. A result that was kept under other settings is refused.
             train: Trains one run. It and `plan` may hold only what JSON can.
         """

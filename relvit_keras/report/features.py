@@ -20,7 +20,7 @@ _MATCHES = 8
 
 
 def plot_features(run: Run) -> Figure:
-    """A t-SNE of held-out images' max-pooled tokens, coloured by the 20 commonest concepts."""
+    """Plot a t-SNE of held-out images' max-pooled tokens, coloured by the 20 commonest concepts."""
     sample = sample_of(run)
     if len(sample.images) < 4 or not sample.features.any():
         raise NotApplicable("a t-SNE needs four held-out images, whose features differ")
@@ -47,11 +47,11 @@ def plot_features(run: Run) -> Figure:
 
 
 def plot_matches(run: Run, concept: str | None = None) -> Figure:
-    """Lines between the most alike tokens of two held-out images that share a concept.
+    """Plot lines between the most similar tokens of two held-out images that share a concept.
 
     Args:
-        run: From `load_run`.
-        concept: By default the commonest.
+        run: A run from `load_run` or `train`.
+        concept: The concept that the images share. By default, the commonest.
     """
     sample = sample_of(run)
     chosen = next(iter(_commonest(sample)), "") if concept is None else concept

@@ -17,17 +17,11 @@ _ROUTED_ROWS = 128
 
 
 def measure(run: Run) -> dict[str, float]:
-    """Those of these that apply, on held-out rows.
+    """Measure on held-out rows whether RelViT and the routing are doing what they should.
 
     Returns:
-        `teacher_entropy`: the last epoch's, as a share of a uniform target's. Near 1, or near 0
-        along with the auxiliary losses, the teacher has collapsed.
-        `same_concept_cosine` and `other_concept_cosine`: between two images' centred, max-pooled
-        features, where they share a concept and where they don't.
-        `same_group_routed` and `other_group_routed`: how often two words send most of themselves to
-        one capsule of the first layer, where the parse groups them there and where it doesn't.
-        `same_group_routed_2`, `other_group_routed_2` and so on: the same for each later layer. The
-        last has one group, and so no other pairs.
+        A dict with the measurements that apply to the run, such as `teacher_entropy`,
+        `same_concept_cosine` and `same_group_routed`. `docs/report.md` explains each key.
     """
     sample, found = sample_of(run), {}
     if sample.has_tokens:

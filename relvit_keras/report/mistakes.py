@@ -37,7 +37,7 @@ def worst_mistakes(run: Run, count: int = 8) -> list[Mistake]:
 
 
 def plot_mistakes(run: Run, count: int = 8) -> Figure:
-    """The worst mistakes among up to 512 held-out rows, as the model saw them."""
+    """Plot the `count` worst mistakes among up to 512 held-out rows, as the model saw them."""
     if not (mistakes := worst_mistakes(run, count)):
         raise NotApplicable("the best guess was right for every row that was tried")
     lines = -(-len(mistakes) // _COLUMNS)

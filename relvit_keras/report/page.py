@@ -46,9 +46,10 @@ def write_report(
     table: str | os.PathLike[str] | None = None,
     **reading: Any,
 ) -> Path:
-    """Write the report, and return its path.
+    """Write a run's report as one HTML file, and return its path.
 
-    A part that needs a missing file, such as an image or the checkpoint, gives the cause instead.
+    If a section needs a file that is missing, such as an image or the checkpoint, the page says so
+    and shows the other sections.
 
     Args:
         run: From `load_run` or `train`.

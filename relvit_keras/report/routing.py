@@ -32,14 +32,15 @@ def routings(run: Run, rows: Sequence[Record]) -> tuple[NDArray[Any], list[NDArr
 
 
 def plot_routing(run: Run, image: str | None = None, question: str | None = None) -> Figure:
-    """How the parse tree groups a question's words in each layer, and how the model routed them.
+    """Plot how the parse tree groups a question's words, beside how the model routed them.
 
-    A line is as strong as its share of a capsule. Where each region routes alone, it is their mean.
+    A stronger line carries more of a capsule. If each image region is routed separately, the plot
+    shows the mean over the regions.
 
     Args:
-        run: From `load_run`, of a routed model.
-        image: A path. Give it with a `question`, or neither for a held-out row.
-        question: About that image.
+        run: A run of a routed model.
+        image: An image's path. Leave out both this and `question` to plot a held-out row.
+        question: The question about that image.
     """
     if run.settings.model not in ROUTED_MODELS:
         raise NotApplicable("this run's model has no capsules")

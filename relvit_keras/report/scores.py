@@ -19,7 +19,7 @@ def final_scores(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def plot_scores(run: Run) -> Figure:
-    """Each class's or answer's score in each held-out split: the 40 lowest."""
+    """Plot the scores of the 40 lowest-scoring labels or answers, in each held-out split."""
     splits = {split: scores.get("per_class", {}) for split, scores in final_scores(run).items()}
     lowest = {
         label: min(scores[label] for scores in splits.values() if label in scores)
@@ -42,7 +42,7 @@ def plot_scores(run: Run) -> Figure:
 
 
 def plot_comparison(result: Mapping[str, Any]) -> Figure:
-    """Each variant's difference from the baseline: a dot for each seed, and the 95% interval.
+    """Plot each variant's difference from the baseline, with each seed and the 95% interval.
 
     Args:
         result: From `training.compare`, or its `comparison.json`.

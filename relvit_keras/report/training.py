@@ -13,7 +13,7 @@ _NAMED_CONCEPTS = 40
 
 
 def plot_losses(run: Run) -> Figure:
-    """The task's loss and score in each epoch, and any auxiliary losses."""
+    """Plot the task's loss and score in each epoch, and any auxiliary losses."""
     history = contents_of(run).folder.read_history()
     logged = list(history[-1])
     groups = {
@@ -38,7 +38,7 @@ def plot_losses(run: Run) -> Figure:
 
 
 def plot_dictionary(run: Run) -> Figure:
-    """How often each concept was written, beside the size of its queue."""
+    """Plot how often each concept's queue was written to, beside the queue's size."""
     contents = contents_of(run)
     concepts = contents.manifest.concepts
     if not run.settings.uses_concepts:

@@ -40,15 +40,17 @@ def batches(
     seed: int = 0,
     epochs: Sequence[int] | None = None,
 ) -> "tf.data.Dataset":
-    """Stream one split as `({"image", "views", "concepts", ...}, targets)` for `fit`.
+    """Stream one split of a table as a `tf.data.Dataset`, which `fit` accepts on any backend.
 
-    Training batches are shuffled and augmented anew on each pass, and are all full, so that XLA
-    compiles once: the rows left over differ from pass to pass. Other batches have no views or
-    concepts, and hold every row in order.
+    Each batch is `({"image", "views", "concepts", ...}, targets)`.
+
+    Training batches are shuffled and augmented anew in each epoch. They are all full, so that XLA
+    compiles once, and the leftover rows differ from epoch to epoch. The batches of other splits
+    have no views or concepts, and hold every row in order.
 
     Args:
-        table: From `load_table`. `targets` has a column for each of `table.labels`.
-        split: Which rows.
+        table: A table from `load_table`. `targets` has a column for each of `table.labels`.
+        split: The split to stream, such as `"train"` or `"test"`.
         image_size: The side of the image.
         batch_size: Rows in a batch, over all devices.
         labels: The targets' columns, in place of `table.labels`. For a model that was built for
@@ -58,16 +60,19 @@ def batches(
             question, and not in every step: `"word_vectors"` replaces `"pieces"`.
         features: From `store_features` or `store_regions`: `"features"` then replaces `"image"`,
             and there are no views.
-        training: By default, whether the split is `"train"`.
+        training: Whether to shuffle and augment. By default, true if the split is `"train"`.
         views: False leaves out `"views"` and `"concepts"`, for training with no auxiliary loss.
-        view_size: The side of the views, if it is another and the backbone takes both.
+        view_size: The side of the views, if it is to differ from `image_size`. The backbone must
+            accept both sizes.
         framing: See `prepare_image`. By default `"crop"`, and `"squash"` for questions.
-        jitter: In training, jitter a photo's colours as a view's are. Never a question's image.
+        jitter: Also jitter the colours of the task's own image in training. An image with a
+            question is never jittered.
         skip: Augmentations to leave out: see `make_views`.
         balance: Draw training rows with replacement, so that rare classes come as often as others.
         accumulate: Stream each batch in this many equal parts, for an optimizer with as many
             `gradient_accumulation_steps`.
-        seed: With the epoch and the place in it, fixes every draw.
+        seed: The random seed. Every random choice follows from it, the epoch, and the position in
+            the epoch.
         epochs: Stream just these epochs, end to end, to repeat or resume a run exactly. Tell
             `fit` that `steps_per_epoch=len(dataset) // len(epochs)`.
     """

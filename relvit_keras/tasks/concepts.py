@@ -20,16 +20,16 @@ def with_question_concepts(
     max_concepts: int = MAX_CONCEPTS,
     parser: str = PARSER,
 ) -> _Table:
-    """The table, with each training row's concepts taken from its question.
+    """Return the table with each training row's concepts taken from its question.
 
     They are the lemmas of its nouns, verbs and adjectives. A question answered "no" has none, since
     the image may well lack what it names.
 
     Args:
         table: A table of questions.
-        allowed: The lemmas that count. By default the `max_concepts` most frequent in training, but
-            for words such as "color" and "object".
-        max_concepts: The dictionary's memory grows with this.
+        allowed: The lemmas that count as concepts. By default, the `max_concepts` most frequent in
+            training, except generic words such as "color" and "object".
+        max_concepts: How many lemmas to take. The dictionary's memory grows with this.
         parser: A spaCy model's name or folder.
     """
     require_positive(max_concepts=max_concepts)

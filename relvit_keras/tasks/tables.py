@@ -24,14 +24,15 @@ def systematic_split(
     seen and the unseen pairs apart. Questions' `test` rows become the splits `seen` and `unseen`.
 
     Args:
-        table: If it has no `test` rows, a fifth of its training images become those.
-        share: Of the pairs or questions to hold out. Questions go a whole length at a time: as
-            many lengths as fit, and at least one.
-        pairs: Hold out just these.
-        val_pairs: Hold out this further share of the pairs, for the `val` rows alone, to choose
-            settings and calibrate on. With no `val` rows, a fifth of the training images become
-            those.
-        seed: Picks the pairs, and any test rows.
+        table: The table to split. If it has no `test` rows, a fifth of its training images become
+            the test rows.
+        share: The fraction of the pairs or questions to hold out. All questions of one length are
+            held out together, longest first: as many lengths as fit in `share`, and at least one.
+        pairs: Hold out exactly these pairs, instead of a random fraction.
+        val_pairs: Hold out this further fraction of the pairs for the `val` rows alone, to choose
+            settings and calibrate on. If there are no `val` rows, a fifth of the training images
+            become the `val` rows.
+        seed: The random seed that picks the pairs, and any test rows.
     """
     if not 0 < share < 1:
         raise InputError(f"share must be above 0 and under 1; got {share}")

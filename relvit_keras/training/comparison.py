@@ -36,21 +36,23 @@ def compare(
     validation_only: bool = False,
     skip_bad_images: bool = False,
 ) -> dict[str, Any]:
-    """Train each variant with each seed, and set its scores against the first variant's.
+    """Train each variant with several seeds, and compare its scores with the first variant's.
 
-    With one seed, all variants see the same rows in the same order. Called again, it goes on where
-    it stopped, and takes more seeds or variants.
+    For a given seed, all variants see the same rows in the same order. If you call it again with
+    the same `out`, it continues where it stopped, and you can add seeds or variants.
 
     Args:
-        table: From `load_table`. All runs share its splits.
-        variants: By name. The first is the baseline.
-        out: Gets a run in `NAME/seed-N` for each, and `comparison.json`.
-        seeds: How many, counted up from the variants' `seed`. One gives no intervals.
+        table: A table from `load_table`. All runs share its splits.
+        variants: Maps each variant's name to its `Settings`. The first is the baseline.
+        out: The folder to write. It gets a run in `NAME/seed-N` for each variant and seed, and
+            `comparison.json`.
+        seeds: The number of seeds, counted up from the variants' `seed`. With one seed there are no
+            confidence intervals.
         validation_only: Score only `val`, while settings are still being chosen.
         skip_bad_images: As for `require_trainable`.
 
     Returns:
-        What `docs/commands.md` lists under `compare`.
+        A dict with the keys that `docs/commands.md` lists under `compare`.
     """
     _require_comparable(table, variants, seeds)
     numbers = [next(iter(variants.values())).seed + step for step in range(seeds)]

@@ -16,7 +16,9 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def distribute() -> Iterator[bool]:
-    """Share each batch among all devices. Make the model and its batches, and fit, inside this.
+    """Split each batch across all devices. Use it in a `with` block.
+
+    Build the model, make its batches and call `fit` inside the block.
 
     It is `MirroredStrategy` on TensorFlow, and `DataParallel` on JAX, which can also span hosts:
     see `docs/performance.md`.

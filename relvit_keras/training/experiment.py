@@ -32,10 +32,11 @@ _SHARED_WITH_BATCHES = (
 
 
 class Experiment:
-    """All that surrounds `fit` in a script that writes a run folder. Use it in a `with` block.
+    """Lets a script call `fit` itself, and still write a run folder that can be resumed.
 
-    The block seeds Keras and, if the settings say `distribute`, shares what is made in it among
-    the devices. While `fit` runs it holds the folder's lock, and saves before Ctrl-C takes effect.
+    Use it in a `with` block. The block seeds Keras and, if the settings say `distribute`,
+    distributes the model that you build in it. While `fit` runs, the experiment locks the folder,
+    and saves a checkpoint if you press Ctrl-C.
 
         with rk.training.Experiment("runs/photos", table, settings, resume=True) as experiment:
             if not experiment.finished:
@@ -44,8 +45,9 @@ class Experiment:
                 model.fit(train, validation_data=val, **experiment.fit_arguments())
 
     Args:
-        folder: New or empty, unless resuming. Nothing is written until training begins.
-        table: What the model trains on.
+        folder: The run folder. It must be new or empty, unless you `resume`. Nothing is written
+            until training begins.
+        table: The table that the model trains on.
         settings: Leave out what the model can tell, such as its backbone and image size.
         resume: Continue the run in `folder`, if there is one, from its checkpoint.
 
@@ -90,7 +92,10 @@ class Experiment:
 
     @property
     def steps_per_epoch(self) -> int:
-        """What a learning rate schedule counts: batches, or their parts under `accumulate`."""
+        """The steps in an epoch, for a learning rate schedule.
+
+        With the setting `accumulate`, each part of a batch counts as a step.
+        """
         rows, parts = len(self._table.rows(TRAIN)), self.settings.accumulate
         size = pipeline.training_batch_size(
             self._table.source, rows, self.settings.batch_size, parts
@@ -149,7 +154,10 @@ class Experiment:
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
-        """What `fit` needs to keep the run and to resume it, with your own `callbacks` too."""
+        """Return the keyword arguments that make `fit` write the run and resume it.
+
+        Pass any `callbacks` of your own here, and not to `fit`.
+        """
         if callbacks := list(callbacks):  # They may write into the run as soon as `fit` begins.
             os.makedirs(self._folder, exist_ok=True)
         stopping = keras.callbacks.EarlyStopping

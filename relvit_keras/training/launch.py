@@ -43,26 +43,32 @@ def train(
     resume: bool = False,
     skip_bad_images: bool = False,
 ) -> Run:
-    """What `relvit train` does: check the table, train, keep the best epoch, and score it.
+    """Check a table, train on it, keep the best epoch and score it, as `relvit train` does.
 
     It reports its progress through `logging`, at the level `INFO`.
 
     Args:
         table: A table's path, or the result of `data.load_table`.
         out: The run folder. It must be new or empty, unless you `resume`.
-        settings: The command's flags. Leave out those that your own model, optimizer or loss
-            decide: the run takes them from there, and refuses one that says otherwise.
-        model: Any Keras model from pixels, 0 to 255, to an output for each of `table.labels`; bare,
-            or inside `RelViT`. By default the settings choose one of this package's.
-        backbone: With `model`, its sub-model that maps pixels to tokens, or that layer's name.
-            RelViT guides it, and it takes the backbone's learning rate. Without `model`, a Keras
-            model for the package's head to stand on.
-        encoder: For your own question model, what makes its `"question"` and `"layout"`.
-        optimizer: By default the one that `model` is compiled with, or `fine_tuning_optimizer`.
-        loss: Likewise, or else the task's own. The targets have a column for each label.
-        callbacks: For `fit`.
-        resume: Continue the run in `out`, if there is one. Repeat its other arguments.
-        skip_bad_images: As for `data.require_trainable`.
+        settings: The training options. Leave out those that your own model, optimizer or loss
+            decide. The run reads them from there, and refuses a setting that contradicts them.
+        model: Any Keras model that maps pixels from 0 to 255 to an output for each of
+            `table.labels`. It may be wrapped in `RelViT`. By default, the settings choose one of
+            this package's models.
+        backbone: With `model`, the sub-model that maps pixels to tokens, or that layer's name. It
+            gets RelViT's losses and the backbone's learning rate. Without `model`, a Keras feature
+            extractor to put this package's head on.
+        encoder: For your own question model, the `QuestionEncoder` that makes its `"question"` and
+            `"layout"`.
+        optimizer: Any Keras optimizer. By default, the one that `model` is compiled with, or else
+            `fine_tuning_optimizer`.
+        loss: Any Keras loss. By default, the one that `model` is compiled with, or else the task's
+            own. The targets have a column for each label.
+        callbacks: Keras callbacks to pass to `fit`.
+        resume: Continue the run in `out`, if there is one. Give the same arguments as when it
+            began.
+        skip_bad_images: Leave out the rows whose image is missing, corrupt or in two splits,
+            instead of raising `InputError`.
 
     Returns:
         The run, as `load_run` would open it. Its model is that of the best epoch, while `model`

@@ -13,16 +13,17 @@ def fine_tuning_optimizer(
     accumulate: int = 1,
     backbone: keras.Layer | None = None,
 ) -> keras.Optimizer:
-    """Adam at two rates, each warmed up over the first tenth of `steps`, then decayed by a cosine.
+    """Return an Adam optimizer with one learning rate for the backbone and another for the rest.
 
-    A rate that a new head needs in a short run would wreck a trained backbone. Both rates end at 0,
-    so it warns if you train for longer. A callback that sets the rates, such as
-    `ReduceLROnPlateau`, scales the rest of their schedules.
+    A new head needs a high rate in a short run, and that rate would wreck a pretrained backbone.
+    Both rates warm up over the first tenth of `steps`, and then fall to 0 along a cosine, so you
+    get a warning if you train for longer. A callback that sets the rate, such as
+    `ReduceLROnPlateau`, scales the rest of both schedules.
 
     Args:
-        learning_rate: The peak for every weight outside the backbone.
-        backbone_learning_rate: The peak for the backbone's weights.
-        steps: Batches in the whole run.
+        learning_rate: The peak rate for every weight outside the backbone.
+        backbone_learning_rate: The peak rate for the backbone's weights.
+        steps: The number of batches in the whole run.
         accumulate: Average the gradients of this many batches for each update.
         backbone: The sub-model that takes the lower rate. Leave it out for this package's models,
             for a model inside `RelViT`, and for one whose backbone is from `from_preset`.

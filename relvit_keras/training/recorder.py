@@ -36,7 +36,9 @@ _log = logging.getLogger(__name__)
 
 
 class RunRecorder(FitWatcher):
-    """Writes a run folder while `fit` trains, and logs each epoch. An `Experiment` makes its own.
+    """A Keras callback that writes a run folder while `fit` trains, and logs each epoch.
+
+    You need it only if you make your own batches, as an `Experiment` has its own recorder.
 
     It saves a checkpoint after each epoch, every `settings.checkpoint_minutes`, and before Ctrl-C
     or SIGTERM takes effect. It saves the task model if `val_map` (for questions, `val_accuracy`) is
@@ -50,13 +52,16 @@ class RunRecorder(FitWatcher):
     inside `RelViT`, use it in a `with` block, which lets go of the folder after an exception too.
 
     Args:
-        folder: New or empty, unless resuming. Nothing is written until training begins.
-        table: What the model trains on.
-        settings: What the model can't tell, such as the number of epochs and the framing.
+        folder: The run folder. It must be new or empty, unless you `resume`. Nothing is written
+            until training begins.
+        table: The table that the model trains on.
+        settings: The settings that can't be read from the model, such as the number of epochs and
+            the framing.
         resume: Continue the run in `folder`, if there is one, from its checkpoint.
 
     Attributes:
-        epochs: Those still to train. Given this, `batches` starts at the checkpoint's batch.
+        epochs: The epochs that are still to train. If you pass this to `data.batches`, the stream
+            starts at the checkpoint's batch.
     """
 
     def __init__(

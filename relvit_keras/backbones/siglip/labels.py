@@ -16,17 +16,21 @@ def embed_labels(
     prompt: str = PROMPT,
     descriptions: Mapping[str, str | Sequence[str]] | None = None,
 ) -> NDArray[np.float32]:
-    """The `text_embeddings` of an `InteractionClassifier`, (labels, C).
+    """Embed labels with SigLIP's text tower, for the text head of an `InteractionClassifier`.
 
-    Each is of the length that SigLIP multiplies a cosine by, so its product with an image's
-    normalised embedding is a logit.
+    Each embedding is scaled by SigLIP's logit scale, so its dot product with an image's normalised
+    embedding is a logit.
 
     Args:
         backbone: A SigLIP checkpoint's name or folder, as for `from_preset`.
-        labels: In each, `:` and `_` are read as spaces.
-        prompt: The sentence for a label. `{}` stands for its words, and for a pair so do `{verb}`
-            and `{object}`.
-        descriptions: By label, a sentence to read in place of the prompt's, or several to average.
+        labels: The labels to embed. `:` and `_` in a label are read as spaces.
+        prompt: The sentence to embed for each label. `{}` stands for the label's words. For a pair,
+            you can also use `{verb}` and `{object}`.
+        descriptions: Maps a label to a sentence to embed in place of the prompt, or to several
+            sentences whose embeddings are averaged.
+
+    Returns:
+        An array of shape (labels, C), to pass as `text_embeddings`.
     """
     own = [(descriptions or {}).get(label) or sentence(label, prompt) for label in labels]
     sentences = [[texts] if isinstance(texts, str) else list(texts) for texts in own]

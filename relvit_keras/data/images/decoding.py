@@ -30,14 +30,14 @@ _DARK = "16-bit pixels that use only their low bits, and come out dark; scale th
 
 
 def prepare_image(image: ImageLike, size: int, framing: str = "crop") -> NDArray[np.float32]:
-    """An image as a model sees it outside training: upright RGB, (size, size, 3), 0 to 255.
+    """Load an image as evaluation sees it: upright RGB pixels from 0 to 255, (size, size, 3).
 
     Args:
         image: A path, a Pillow image, or an array of pixels from 0 to 255. Inside
             `tf.data.Dataset.map`, a tensor of a path or of pixels, which gives a tensor.
-        size: The side of the result.
-        framing: `"crop"` keeps the central square. `"squash"` keeps all, and distorts it.
-            `"pad"` keeps all in its shape, with grey on two sides.
+        size: The side of the result, in pixels.
+        framing: How to make the image square. `"crop"` keeps the central square, `"squash"`
+            stretches the whole image, and `"pad"` adds grey borders on two sides.
     """
     require_choice("framing", framing, FRAMINGS)
     if is_symbolic(image):

@@ -19,20 +19,24 @@ _Box = tuple[float, float, float, float]
 def make_views(
     image: ImageLike, size: int, seed: int | Sequence[int] | None, *, skip: Collection[str] = ()
 ) -> NDArray[np.float32]:
-    """The two views that RelViT's auxiliary losses compare: (2, size, size, 3), 0 to 255.
+    """Make the two augmented views of an image that RelViT's auxiliary losses compare.
 
-    Each is a crop of 20% to 100% of the area; then, by chance, jittered in brightness, contrast,
-    saturation and hue (0.8), made grey (0.2), blurred (0.5) and mirrored (0.5).
+    Each view is a random crop of 20% to 100% of the area. It is then jittered in brightness,
+    contrast, saturation and hue (with probability 0.8), made grey (0.2), blurred (0.5) and mirrored
+    (0.5).
 
     Args:
         image: A path, a Pillow image, or an array of pixels from 0 to 255. Inside
             `tf.data.Dataset.map`, a tensor of a path or of pixels, which gives a tensor.
         size: The side of each view.
-        seed: An integer or several, such as `(seed, epoch, index)`. They may be tensors. None
-            draws afresh.
+        seed: An integer or several, such as `(seed, epoch, index)`. They may be tensors. With None,
+            every call gives new views.
         skip: Steps to leave out: any of `"crop"`, `"jitter"`, `"hue"`, `"grey"`, `"blur"` and
             `"flip"`. Skip the grey and the hue where concepts are colours, and the flip where
             they are left and right.
+
+    Returns:
+        Pixels from 0 to 255, of shape (2, size, size, 3).
     """
     require_known_augmentations(skip)
     seeds = seed if isinstance(seed, Sequence) else () if seed is None else (seed,)

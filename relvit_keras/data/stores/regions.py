@@ -151,14 +151,14 @@ class RegionStore:
 
 
 def store_regions(path: PathLike, part: str = "trainval") -> RegionStore:
-    """A TSV file of region features, for `batches(features=...)`.
+    """Open a TSV file of bottom-up region features, to pass as `batches(features=...)`.
 
-    It is converted when its rows are first needed, row by row, into the cache. Later runs reuse
-    that, and a stopped conversion goes on where it was.
+    The file is converted into the cache when its rows are first needed. Later runs reuse the
+    conversion, and an interrupted one continues where it stopped.
 
     Args:
         path: The file, or a folder that holds it under its published name.
-        part: In a folder, which file: `"trainval"` or `"test2015"`.
+        part: Which file to take if `path` is a folder: `"trainval"` or `"test2015"`.
     """
     path = absolute(path)
     return RegionStore(_BOTTOM_UP.find(path, _NAME.format(part)) if path.is_dir() else path)

@@ -13,16 +13,16 @@ from relvit_keras.errors import InputError, counted, some_of
 
 
 def require_trainable(table: Table, *, skip_bad_images: bool = False) -> Table:
-    """Decode every image and check the splits. Raises `InputError` with every problem found.
+    """Decode every image and check the splits, and raise `InputError` with all problems found.
 
     Args:
-        table: From `load_table`.
-        skip_bad_images: Leave out the rows whose image is missing or broken, or is also in a
-            later split, and give the reasons in the result's `left_out`.
+        table: A table from `load_table`.
+        skip_bad_images: Instead of raising, drop the rows whose image is missing, corrupt or also
+            in a later split. The result's `left_out` gives the reasons.
 
     Returns:
-        The table to train on. Where `load_table` held out a copy of a training image, that row is
-        back in `train`.
+        The table to train on. If `load_table` chose a copy of a training image for `val`, that row
+        is moved back to `train`.
     """
     require_class_count(table)
     table, faults = screen(table)

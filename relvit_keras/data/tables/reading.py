@@ -27,19 +27,22 @@ def load_table(
     label_separator: str | None = None,
     images: str | os.PathLike[str] | None = None,
 ) -> Table:
-    """Read a table of labelled images or of questions. Only `require_trainable` opens the images.
+    """Read a table of labelled images or of questions.
+
+    This does not open the images. To check them too, call `require_trainable`.
 
     Args:
         path: A CSV, TSV, JSON or JSON Lines file with `image` and either `labels`, or `question`
             and `answer`; a folder of class folders; or an export from Hugging Face, Roboflow or
             Label Studio, or in COCO's format. `docs/data.md` has the details.
-        val_share: Where the table has no validation rows, the share of training images to hold out.
-        seed: Picks those images.
-        image_column: The column of images, where its name is not a usual one.
-        label_column: The same for the labels, or for the answers in a table of questions. Several
-            names with commas between are columns of 0 and 1, one for each class.
+        val_share: The fraction of training images to hold out as `val`, if the table has no
+            validation rows.
+        seed: The random seed that picks those images.
+        image_column: The column that holds the images, if it has an unusual name.
+        label_column: The column that holds the labels, or the answers in a table of questions. For
+            a table with a 0/1 column for each class, give their names separated by commas.
         split_column: The column to read in place of `split`.
-        label_separator: What stands between the labels in a cell, in place of `|`.
+        label_separator: The separator between several labels in one cell, in place of `|`.
         images: The folder that holds the images, in place of the table's own.
 
     Raises:

@@ -23,15 +23,16 @@ class Record:
     Attributes:
         image: The image's path.
         labels: Its labels, or the question's accepted answers.
-        concepts: What guides RelViT. For a labelled image, usually its labels.
+        concepts: The keys that RelViT files this image under. For a labelled image, they are
+            usually its labels.
         split: `"train"`, `"val"`, `"test"` or any other name.
         group: Rows that share it stay together when the package holds rows out.
-        line: Its place in the table's file, for messages.
-        question: None for a labelled image.
+        line: The row's number in the table's file, for error messages.
+        question: The question's text, or None for a labelled image.
         question_type: Rows that share it are also scored apart.
-        heads: The question's tree, if the table has one.
-        scores: What each answer earns, where that is not 1.
-        id: A benchmark's own.
+        heads: The question's parse tree, if the table has one.
+        scores: The credit that each answer earns, if that is not 1.
+        id: The row's id in its benchmark.
     """
 
     image: str
@@ -54,19 +55,19 @@ class Record:
 
     @property
     def credit(self) -> dict[str, float]:
-        """What each of its labels is worth."""
+        """The credit that each of the row's labels earns."""
         return dict(zip(self.labels, self.scores or [1.0] * len(self.labels), strict=True))
 
 
 @dataclass(frozen=True)
 class Table:
-    """Records, and the file or folder they came from.
+    """A dataset: a sequence of `Record`s, and the file or folder that they came from.
 
     Attributes:
-        outputs: If given, fixes the `labels`.
+        outputs: If given, these are the table's `labels`, in this order.
         made_val: Whether `load_table` chose the `val` rows.
-        left_out: Why `require_trainable` dropped any rows.
-        notes: Warnings from reading it, such as of a column that was ignored.
+        left_out: The reasons why `require_trainable` dropped any rows.
+        notes: Warnings from reading the table, such as that a column was ignored.
     """
 
     source: Path
@@ -82,6 +83,7 @@ class Table:
 
     @property
     def has_questions(self) -> bool:
+        """Whether the rows are questions about images, rather than labelled images."""
         return self.records[0].question is not None
 
     @cached_property

@@ -18,7 +18,7 @@ _SEEN = ("attribute", "attribute-1-hop", "attribute-2-hops", "exists", "exists-1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GridQuestions:
-    """Questions, each about its own grid. `draw_grid_questions` makes them.
+    """Generated questions, each about its own grid, as returned by `draw_grid_questions`.
 
     Attributes:
         features: (N, 3, 3, 9). A thing's channels are 1 for its values, in the order of `ANSWERS`.
@@ -57,10 +57,11 @@ def draw_grid_questions(
     Args:
         count: How many questions.
         condition: In `"A"` cubes are gray or blue, and cylinders red or green. `"B"` swaps those.
-        structures: They take turns. The default is `"attribute"`, `"attribute-1-hop"`,
-            `"attribute-2-hops"`, `"exists"`, `"exists-1-hop"` and `"and"`. It leaves out
-            `"exists-2-hops"` and `"and-1-hop"`, to be tested on.
-        seed: Sets that differ in it, in `condition` or in `structures` are drawn independently.
+        structures: The kinds of question to draw, in turn. The default is `"attribute"`,
+            `"attribute-1-hop"`, `"attribute-2-hops"`, `"exists"`, `"exists-1-hop"` and `"and"`. It
+            leaves out `"exists-2-hops"` and `"and-1-hop"`, so that you can test on those.
+        seed: The random seed. Sets that differ in `seed`, `condition` or `structures` are drawn
+            independently.
 
     Example:
 

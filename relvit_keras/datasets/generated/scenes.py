@@ -21,10 +21,16 @@ _CANVAS = 96
 def draw_scenes(
     folder: str | os.PathLike[str], counts: Mapping[str, int], size: int = 32, seed: int = 0
 ) -> Path:
-    """Write `counts[split]` scenes for each split, and their table, whose path is returned.
+    """Draw small labelled scenes, write them with their table, and return the table's path.
 
     A scene holds a ball, a box or a cone, and a white dot above, below, beside or on it. Its label,
     such as `above:box`, says which.
+
+    Args:
+        folder: Where to write `images/` and `table.csv`. It must not hold either yet.
+        counts: The number of scenes in each split, such as `{"train": 480, "test": 120}`.
+        size: The side of each image, in pixels.
+        seed: The random seed.
     """
     path = new_table_path(folder)
     rng = np.random.default_rng(seed)

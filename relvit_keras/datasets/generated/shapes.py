@@ -53,14 +53,16 @@ def draw_question_scenes(
     question's type, concepts and parse tree, so training on it needs no parser.
 
     Args:
-        folder: Gets `images/` and `table.csv`, whose path is returned.
-        counts: Scenes in each split. A split whose name ends in `_b` is in condition B.
+        folder: Where to write `images/` and `table.csv`. The table's path is returned.
+        counts: The number of scenes in each split. A split whose name ends in `_b` is in condition
+            B.
         size: The side of each image.
-        seed: With the split's name and a scene's number, fixes that scene and its questions.
-        question_types: Of "attribute", "count", "comparison" and "relation", those to keep.
-        simple: Use only blue, yellow, red and green, and centre each thing in its own quadrant. A
-            backbone with random weights learns such scenes much sooner. One that another split
-            has is drawn again.
+        seed: The random seed. A scene and its questions depend only on this, the split's name and
+            the scene's number.
+        question_types: Which to keep, of "attribute", "count", "comparison" and "relation".
+        simple: Use only blue, yellow, red and green, and centre each shape in its own quadrant. A
+            backbone with random weights learns such scenes much sooner. No scene appears in two
+            splits.
     """
     for kind in question_types:
         require_choice("question_types", kind, QUESTION_TYPES)
