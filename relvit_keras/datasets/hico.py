@@ -26,7 +26,7 @@ from relvit_keras.writing import replacing
 CLASSES = 600
 PRESENT, AMBIGUOUS = 1, 0  # In anno.mat, where -1 is absent and NaN unchecked.
 TEST_JSON = "instances_test2015.json"
-HICO = Download("hico_20160224_det.tar.gz", "http://www.umich.edu/~ywchao/hico/")
+HICO = Download("hico_20160224_det.tar.gz", "https://umich-ywchao-hico.github.io/")
 HICODET = Download(TEST_JSON, "https://github.com/fredzzhang/hicodet")
 
 # Each split's unseen classes, and RelViT's count of its training images.

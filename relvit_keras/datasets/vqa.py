@@ -26,7 +26,11 @@ from relvit_keras.errors import InputError, require_positive, some_of
 from relvit_keras.language.answers import normalize_answer, soft_score, trim_answer
 
 VQA = Download("the VQA v2 questions and annotations", "https://visualqa.org/download.html")
-VQA_CP = Download("the VQA-CP v2 files", "https://computing.ece.vt.edu/~aish/vqacp/")
+VQA_CP = Download(
+    "the VQA-CP v2 files",
+    "https://computing.ece.vt.edu/~aish/vqacp/ (that site is reported to be down, so you may have "
+    "to find a copy elsewhere)",
+)
 _COCO = Download("COCO's 2014 images", "https://cocodataset.org/#download")
 _ANSWERS = 3129
 FORMAT = Format("question_id", "answer", int)

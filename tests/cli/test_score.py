@@ -194,7 +194,7 @@ def test_hico_names_its_protocol(score, few):
         printed = score("hico", few / PROTOCOLS[protocol], few / "scores.npy")
         assert f"hico ({protocol} protocol)" in printed
     for protocol, wrong, needs in [
-        ("official", BOXES, "anno.mat, from .*umich.edu"),
+        ("official", BOXES, "anno.mat, from .*umich-ywchao-hico"),
         ("sklearn", MAT, "instances_test2015.json, from .*hicodet"),
     ]:
         printed = score("hico", few / wrong, few / "scores.npy", "--protocol", protocol, status=1)

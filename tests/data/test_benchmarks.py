@@ -17,11 +17,11 @@ GQA_TRAIN = "questions1.2/train_balanced_questions.json"
 VQA_TRAIN = "v2_mscoco_train2014_annotations.json"
 # Each reader's layout, one of its files, and the site that has it.
 READERS = {
-    load_hico: ("hico", "anno.mat", "umich.edu/~ywchao/hico"),
+    load_hico: ("hico", "anno.mat", "umich-ywchao-hico.github.io"),
     load_gqa: ("gqa", GQA_TRAIN, "stanford.edu/people/dorarad/gqa"),
     load_cogent: ("cogent", "questions/CLEVR_valB_questions.json", "jcjohns/clevr"),
     load_vqa: ("vqa", VQA_TRAIN, "visualqa.org"),
-    load_vqa_cp: ("vqa", "vqacp_v2_test_questions.json", "~aish/vqacp"),
+    load_vqa_cp: ("vqa", "vqacp_v2_test_questions.json", "~aish/vqacp.*reported to be down"),
 }
 
 
@@ -109,7 +109,7 @@ def test_another_mat_file_is_refused(originals, tmp_path, change, cause):
     content = loadmat(originals["hico"] / "anno.mat")
     change(content)
     savemat(tmp_path / "anno.mat", {k: v for k, v in content.items() if not k.startswith("_")})
-    with pytest.raises(InputError, match=f"anno.mat: .*{cause}.*umich.edu"):
+    with pytest.raises(InputError, match=f"anno.mat: .*{cause}.*umich-ywchao-hico"):
         load_hico(tmp_path)
 
 
@@ -276,7 +276,7 @@ def test_a_missing_image_stops_a_full_run_but_not_a_sample(laid_out):
     table = load_hico(laid_out("hico"))
     gone = Path(table.records[0].image)
     gone.unlink()
-    with pytest.raises(InputError, match=f"{gone.name}: no such image.*umich.edu"):
+    with pytest.raises(InputError, match=f"{gone.name}: no such image.*umich-ywchao-hico"):
         table.require_images()
     with pytest.warns(UserWarning, match=gone.name):
         assert table.sample(2).records == (*table.records[1:3], *table.rows("test")[:2])
