@@ -3,7 +3,7 @@
     python recipes/clevr_cogent.py CLEVR_CoGenT_v1.0
 
 The paper reports 98.1% on valA and 85.6% on valB for that command. It needs a GPU and 56 GB in the
-cache, and has not been run in full here. `docs/reproducing.md` has a command for each row.
+cache, and has not been run in full here. `docs/reproducing.md` has the flags for each row.
 """
 
 import keras

@@ -3,7 +3,7 @@
     python recipes/gqa.py gqa --glove glove.840B.300d.txt
 
 The paper reports 57.87% for that command. It needs a GPU, and has not been run in full here.
-`docs/reproducing.md` has a command for each row of the tables.
+`docs/reproducing.md` has the flags for each cell of the tables.
 """
 
 from pathlib import Path

@@ -3,7 +3,7 @@
     python recipes/hico.py hico_20160224_det --aux relvit+esvit
 
 The paper reports 40.12 mAP for that command. It needs a GPU, and has not been run in full here.
-`docs/reproducing.md` has a command for each row of the tables.
+`docs/reproducing.md` has the flags for each cell of the tables.
 """
 
 import keras

@@ -3,7 +3,7 @@
     python recipes/vqa.py vqa --glove glove.840B.300d.txt
 
 The paper reports 67.04% for that command. It needs a GPU and 36 GB in the cache, and has not been
-run in full here. `docs/reproducing.md` has a command for each row of the table.
+run in full here. `docs/reproducing.md` has the flags for each cell of the table.
 """
 
 import keras

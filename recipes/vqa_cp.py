@@ -3,7 +3,7 @@
     python recipes/vqa_cp.py vqa --glove glove.840B.300d.txt
 
 The paper reports 52.19% for that command. It needs a GPU and 36 GB in the cache, and has not been
-run in full here. `docs/reproducing.md` has a command for each row of the tables.
+run in full here. `docs/reproducing.md` has the flags for each cell of the tables.
 """
 
 import keras

@@ -1,4 +1,4 @@
-"""Every command of `docs/reproducing.md`, up to its call of `fit`."""
+"""The command for every cell of `docs/reproducing.md`'s grids, up to its call of `fit`."""
 
 import re
 import shlex
@@ -12,9 +12,29 @@ import relvit_keras as rk
 from tests.helpers import ROOT
 
 PAGE = (ROOT / "docs" / "reproducing.md").read_text()
-COMMANDS = re.findall(r"^python recipes/(.*?) *(?:#.*)?$", PAGE, re.MULTILINE)
-BACKBONES = {"pvt_v2_b2", "hf://timm/resnet101.tv_in1k", *re.findall(r"--backbone (\S+)", PAGE)}
+GRIDS = re.findall(r"^python recipes/(.*)\n```\n\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
+PAPERS_BACKBONES = {
+    "hico.py": "pvt_v2_b2",
+    "gqa.py": "pvt_v2_b2",
+    "clevr_cogent.py": "hf://timm/resnet101.tv_in1k",
+    "vqa.py": "none",
+    "vqa_cp.py": "none",
+}
+BACKBONES = {*PAPERS_BACKBONES.values(), *re.findall(r"--backbone ([^\s`]+)", PAGE)} - {"none"}
 from_preset = rk.backbones.from_preset
+
+
+def commands_of(command, grid):
+    """As the page says: the command above the grid, with a row's flags and a column's."""
+    header, _, *rows = (line.strip("|").split("|") for line in grid.splitlines())
+    return [
+        " ".join([command, *re.findall("`(.*?)`", row[0] + column)])
+        for row in rows
+        for column, _ in zip(header[1:], row[1:], strict=True)
+    ]
+
+
+COMMANDS = [command for grid in GRIDS for command in commands_of(*grid)]
 
 
 class Built(Exception):
@@ -86,15 +106,22 @@ def assert_follows(command, model):
         assert config["strength"] == flag(command, "strength", 1.0)
 
 
-def test_page_has_a_command_for_each_row():
-    assert len(COMMANDS) == 105
+def test_page_has_a_command_for_each_cell():
+    assert len(set(COMMANDS)) == len(COMMANDS) == 106
+    (example,) = re.findall(r"^python recipes/(.*)\n```\n\n(?!\|)", PAGE, re.MULTILINE)
+    assert example == commands_of(*GRIDS[0])[-1]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command_builds_its_model(command, build, small_backbones):
     model, settings = build(command)
     assert_follows(command, model)
-    assert settings.backbone == flag(command, "backbone", settings.backbone)
+    script = command.split()[0]
+    assert settings.backbone == flag(command, "backbone", PAPERS_BACKBONES[script])
+    if script in ("hico.py", "gqa.py"):
+        assert settings.recipe["split"] == flag(command, "split", "original")
+    if script == "hico.py":
+        assert settings.recipe["concepts"] == flag(command, "concepts", "class")
 
 
 @pytest.mark.slow
