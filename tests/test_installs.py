@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+HERE = f"{sys.version_info.major}.{sys.version_info.minor}"
+PYTHONS = ["3.11", "3.13"]
 pytestmark = pytest.mark.slow
 
 TRAINS_ALONE = """
@@ -66,14 +68,26 @@ def packages(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{(folder / 'clone').as_uri()}"}
 
 
+def interpreter(version):
+    if version == HERE:
+        return sys.executable
+    path = shutil.which(f"python{version}")
+    # pyenv puts a shim on the path even for a version that it won't run.
+    if not path or subprocess.run([path, "--version"], capture_output=True).returncode:
+        pytest.skip(f"python{version} is not on PATH")
+    return path
+
+
 @pytest.fixture
-def programs(tmp_path):
-    run(sys.executable, "-m", "venv", "environment", folder=tmp_path)
+def programs(version, tmp_path):
+    run(interpreter(version), "-m", "venv", "environment", folder=tmp_path)
     yield tmp_path / "environment/bin"
     shutil.rmtree(tmp_path / "environment")
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    ("kind", "version"), [*(("wheel", one) for one in PYTHONS), ("sdist", HERE), ("git", HERE)]
+)
 def test_a_plain_install_runs_the_demo(kind, packages, programs, tmp_path):
     run(programs / "pip", "install", "--no-compile", packages[kind], folder=tmp_path)
     run(programs / "pip", "show", "en_core_web_sm", folder=tmp_path, status=1)
@@ -82,10 +96,12 @@ def test_a_plain_install_runs_the_demo(kind, packages, programs, tmp_path):
     assert scores["map"] > scores["chance"] + 30
 
 
+@pytest.mark.parametrize("version", PYTHONS)
 @pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_keras_and_one_backend_are_enough_to_train(backend, packages, programs, tmp_path):
+def test_keras_and_one_backend_are_enough_to_train(backend, version, packages, programs, tmp_path):
     install = programs / "pip", "install", "--no-compile"
-    run(*install, "-c", ROOT / "constraints.txt", "keras", backend, folder=tmp_path)
+    needed = ["keras", backend, *["scipy"] * (version == "3.13")]
+    run(*install, "-c", ROOT / "constraints.txt", *needed, folder=tmp_path)
     run(*install, "--no-deps", packages["wheel"], folder=tmp_path)
     run(programs / "python", "-c", TRAINS_ALONE, folder=tmp_path, KERAS_BACKEND=backend)
     demo = run(programs / "relvit", "demo", "--backend", backend, folder=tmp_path, status=1)
