@@ -27,7 +27,7 @@ _FOR_QUESTIONS, _OUR_ANSWERERS = models_for(ANSWERING), models_for(ANSWERING, ow
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of a training run. Each flag of `relvit train` is a field of the same name.
+    """The options of a training run. They are the flags of `relvit train`, by the same names.
 
     For example, `Settings(image_size=112, epochs=5)` is `--image-size 112 --epochs 5`.
 

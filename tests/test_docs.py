@@ -1,13 +1,19 @@
-"""The examples that users will copy."""
+"""The manual: the examples that users will copy, its links, and the API reference."""
 
 import doctest
 import re
+import shlex
 
 import keras
 import pytest
 
 import relvit_keras as rk
+from relvit_keras.cli.arguments import parse_arguments
 from tests.helpers import ROOT
+from tools import api_reference
+
+PAGES = [ROOT / "README.md", ROOT / "savedmodels/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.mark.parametrize(
@@ -56,10 +62,9 @@ def test_own_model_examples(scenes, tmp_path, monkeypatch):
     paths = sorted(map(str, scenes.parent.glob("images/test_*")))
     names = {"paths": paths, "classes": [0, 1, 2] * 4}
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
     for code in examples("docs/own-model.md"):
         exec(code.replace("photos.csv", str(scenes)), names)
-    assert names["run"].settings.learning_rate == 0.01
+    assert rk.load_run("runs/net").settings.model == "own-classifier"
     assert rk.load_run("runs/by-hand").settings.queue_size == 5
     assert names["model"].auxiliary.dictionary.writes.numpy().tolist() == [12, 12, 12]
 
@@ -85,3 +90,67 @@ def test_own_capsule_network_example(question_scenes):
     exec(examples("docs/routing.md")[0], names)
     losses = names["model"].history.history["loss"]
     assert losses[-1] < 0.9 * losses[0]
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links_of(page):
+    """Each link within the repository, as its file and its anchor."""
+    targets = re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page))
+    parts = (target.partition("#") for target in targets)
+    return [((page.parent / (name or page.name)).resolve(), anchor) for name, _, anchor in parts]
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@every_page
+def test_links_resolve(page):
+    broken = [
+        f"{path.name}#{anchor}"
+        for path, anchor in links_of(page)
+        if not path.exists() or (anchor and anchor not in anchors_of(path))
+    ]
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    indexes = ROOT / "README.md", ROOT / "docs/api/README.md"
+    linked = {path for index in indexes for path, _ in links_of(index)}
+    assert not [page for page in PAGES[1:] if page.resolve() not in linked]
+
+
+def relvit_commands(text):
+    lines = re.findall(r"^ *relvit (?!COMMAND)(.*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_manuals_commands_parse():
+    blocks = [code for page in PAGES for code in examples(page, "sh")]
+    commands = relvit_commands("".join(blocks))
+    assert len(commands) > 50
+    for command in commands:
+        parse_arguments(command)
+
+
+def test_each_commands_help_has_examples_that_parse(capsys):
+    def help_of(*command):
+        with pytest.raises(SystemExit):
+            parse_arguments([*command, "--help"])
+        return capsys.readouterr().out
+
+    names = re.findall(r"^    (\w+)\s", help_of(), re.MULTILINE)
+    assert names == re.findall(r"^## ([a-z]+)$", prose_of(ROOT / "docs/commands.md"), re.MULTILINE)
+    for name in names:
+        commands = relvit_commands(help_of(name).split("examples:")[1])
+        assert {parse_arguments(command).command for command in commands} == {name}
+
+
+def test_the_api_reference_is_current():
+    stored = {path.name: path.read_text() for path in api_reference.FOLDER.glob("*.md")}
+    assert stored == api_reference.pages(), "run python -m tools.api_reference"

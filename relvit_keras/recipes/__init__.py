@@ -1,4 +1,4 @@
-"""What the scripts in `recipes/` are written with, so that each runs alone.
+"""Helpers for training scripts like those in `recipes/`: flags, experiments and studies.
 
 `__init__.pyi` lists the public names, which load on first use.
 """

@@ -1,4 +1,4 @@
-"""What a run learned, as a page. Each `plot_` function returns a Matplotlib figure.
+"""A run's HTML report, and its plots. Each `plot_` function returns a Matplotlib figure.
 
 `__init__.pyi` lists the public names, which load on first use.
 """

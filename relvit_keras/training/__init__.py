@@ -1,4 +1,4 @@
-"""What a script needs around `fit`: settings, an optimizer, and a run folder.
+"""Settings, runs, an optimizer, and the helpers for a script that calls `fit` itself.
 
 `__init__.pyi` lists the public names, which load on first use.
 """

@@ -48,11 +48,12 @@ class Experiment:
         folder: The run folder. It must be new or empty, unless you `resume`. Nothing is written
             until training begins.
         table: The table that the model trains on.
-        settings: Leave out what the model can tell, such as its backbone and image size.
+        settings: The training options. Leave out those that can be read from the model, such as its
+            backbone and image size.
         resume: Continue the run in `folder`, if there is one, from its checkpoint.
 
     Attributes:
-        settings: With the defaults filled in, and after `batches` with the model's own values.
+        settings: Your settings with the defaults filled in. `batches` adds the model's own values.
         is_first: Whether this process keeps the run. Of several hosts, only the first does.
     """
 
@@ -116,9 +117,11 @@ class Experiment:
         Where the setting `probe` applies, `fit` will first fit the classifier's untrained head.
 
         Args:
-            model: As it will train: with any `RelViT` around it, and compiled.
-            backbone: Of your own model, as for `RelViT`, unless that already knows it.
-            encoder: For your own question model, what makes its `"question"` and `"layout"`.
+            model: The compiled model that you will fit, including any `RelViT` around it.
+            backbone: Your own model's backbone, as for `RelViT`. Leave it out if the model is
+                inside a `RelViT`.
+            encoder: For your own question model, the `QuestionEncoder` that makes its `"question"`
+                and `"layout"`.
             jitter: As for `data.batches`.
         """
         recorder, table = self._recorder, self._table
