@@ -3,7 +3,7 @@
     python recipes/clevr_cogent.py CLEVR_CoGenT_v1.0
 
 The paper reports 98.1% on valA and 85.6% on valB for that command. It needs a GPU and 56 GB in the
-cache, and has not been run in full here. `docs/reproducing.md` has a command for each row.
+cache, and has not been run in full here. `docs/reproducing.md` has the flags for each row.
 """
 
 import keras
@@ -19,7 +19,7 @@ WEIGHT_DECAY = 1e-5
 parser = rk.recipes.Flags(
     "clevr_cogent", __doc__, **PAPER, backbone=BACKBONE, epochs=80, val_share=0.02
 )
-parser.switch("--submit", "also answer testA and testB")
+parser.switch("--submit", "Also answer testA and testB, whose answers are not public.")
 rk.recipes.add_settings(parser, "patience", "backbone", "image_size")
 parser.add_routing()
 flags = parser.read()

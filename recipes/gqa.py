@@ -3,7 +3,7 @@
     python recipes/gqa.py gqa --glove glove.840B.300d.txt
 
 The paper reports 57.87% for that command. It needs a GPU, and has not been run in full here.
-`docs/reproducing.md` has a command for each row of the tables.
+`docs/reproducing.md` has the flags for each cell of the tables.
 """
 
 from pathlib import Path
@@ -28,9 +28,11 @@ parser = rk.recipes.Flags(
     "gqa", __doc__, **PAPER, sampling="uniform", max_concepts=1615, image_size=512, val_share=0.0
 )
 SPLITS = ("original", "systematic")
-parser.option("--split", "systematic tests on longer questions than it trains", SPLITS, "original")
-parser.option("--max-steps", "the longest that it trains on", int, 4)
-parser.switch("--submit", "also answer submission_all_questions.json, for the server")
+parser.option(
+    "--split", "systematic trains on short questions, and tests on longer ones.", SPLITS, "original"
+)
+parser.option("--max-steps", "The most reasoning steps that systematic trains on.", int, 4)
+parser.switch("--submit", "Also answer submission_all_questions.json, for the evaluation server.")
 rk.recipes.add_settings(parser, "concepts", "max_concepts", "parser", "glove")
 parser.add_relvit()
 flags = parser.read(AUTHORS)

@@ -3,7 +3,7 @@
     python recipes/vqa.py vqa --glove glove.840B.300d.txt
 
 The paper reports 67.04% for that command. It needs a GPU and 36 GB in the cache, and has not been
-run in full here. `docs/reproducing.md` has a command for each row of the table.
+run in full here. `docs/reproducing.md` has the flags for each cell of the table.
 """
 
 import keras
@@ -17,7 +17,7 @@ DESIGN = {"backbone": "none", "preset": "paper", "max_words": 14}
 SCHEDULE = {0: 0.25, 1: 0.5, 2: 0.75, 3: 1, 10: 0.2, 12: 0.04}
 
 parser = rk.recipes.Flags("vqa", __doc__, **PAPER, epochs=13, val_share=0.0)
-parser.switch("--submit", "also answer test2015, for the server")
+parser.switch("--submit", "Also answer test2015, for the evaluation server.")
 parser.add_regions()
 parser.add_routing()
 flags = parser.read()

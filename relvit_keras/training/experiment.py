@@ -38,10 +38,11 @@ _SHARED_WITH_BATCHES = (
 
 
 class Experiment:
-    """All that surrounds `fit` in a script that writes a run folder. Use it in a `with` block.
+    """Lets a script call `fit` itself, and still write a run folder that can be resumed.
 
-    The block seeds Keras and, if the settings say `distribute`, shares what is made in it among
-    the devices. While `fit` runs it holds the folder's lock, and saves before Ctrl-C takes effect.
+    Use it in a `with` block. The block seeds Keras and, if the settings say `distribute`,
+    distributes the model that you build in it. While `fit` runs, the experiment locks the folder,
+    and saves a checkpoint if you press Ctrl-C.
 
         with rk.training.Experiment("runs/photos", table, settings, resume=True) as experiment:
             if not experiment.finished:
@@ -50,13 +51,15 @@ class Experiment:
                 model.fit(train, validation_data=val, **experiment.fit_arguments())
 
     Args:
-        folder: New or empty, unless resuming. Nothing is written until training begins.
-        table: What the model trains on.
-        settings: Leave out what the model can tell, such as its backbone and image size.
+        folder: The run folder. It must be new or empty, unless you `resume`. Nothing is written
+            until training begins.
+        table: The table that the model trains on.
+        settings: The training options. Leave out those that can be read from the model, such as its
+            backbone and image size.
         resume: Continue the run in `folder`, if there is one, from its checkpoint.
 
     Attributes:
-        settings: With the defaults filled in, and after `batches` with the model's own values.
+        settings: Your settings with the defaults filled in. `batches` adds the model's own values.
         is_first: Whether this process keeps the run. Of several hosts, only the first does.
     """
 
@@ -96,7 +99,10 @@ class Experiment:
 
     @property
     def steps_per_epoch(self) -> int:
-        """What a learning rate schedule counts: batches, or their parts under `accumulate`."""
+        """The steps in an epoch, for a learning rate schedule.
+
+        With the setting `accumulate`, each part of a batch counts as a step.
+        """
         rows, parts = len(self._table.rows(TRAIN)), self.settings.accumulate
         size = pipeline.training_batch_size(
             self._table.source, rows, self.settings.batch_size, parts
@@ -118,9 +124,11 @@ class Experiment:
         Where the setting `probe` applies, `fit` will first fit the classifier's untrained head.
 
         Args:
-            model: As it will train: with any `RelViT` around it, and compiled.
-            backbone: Of your own model, as for `RelViT`, unless that already knows it.
-            encoder: For your own question model, what makes its `"question"` and `"layout"`.
+            model: The compiled model that you will fit, including any `RelViT` around it.
+            backbone: Your own model's backbone, as for `RelViT`. Leave it out if the model is
+                inside a `RelViT`.
+            encoder: For your own question model, the `QuestionEncoder` that makes its `"question"`
+                and `"layout"`.
             jitter: As for `data.batches`.
             store_views: Where it pays, let `"image"` and `"views"` hold the stored output of the
                 backbone's frozen blocks in place of pixels, as `relvit train` does. If the setting
@@ -159,7 +167,10 @@ class Experiment:
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
-        """What `fit` needs to keep the run and to resume it, with your own `callbacks` too."""
+        """Return the keyword arguments that make `fit` write the run and resume it.
+
+        Pass any `callbacks` of your own here, and not to `fit`.
+        """
         if callbacks := list(callbacks):  # They may write into the run as soon as `fit` begins.
             os.makedirs(self._folder, exist_ok=True)
         stopping = keras.callbacks.EarlyStopping
