@@ -32,6 +32,7 @@ from tabulate import tabulate
 
 import relvit_keras as rk
 from relvit_keras.backbones.sources import local_copy
+from relvit_keras.data.images.decoding import digests
 from relvit_keras.datasets.generated.scenes import draw_scenes
 
 JOB_SIZE, CLASSES = 112, 40
@@ -61,7 +62,9 @@ def write_table(source: Path, counts: dict[str, int], path: Path) -> Path:
 
 def race_jobs(table: Path, epochs: int, seed: int, folder: Path) -> list[dict[str, Any]]:
     """PyTorch's results, and the package's."""
-    local_copy(f"hf://{DINOV2}", with_weights=True)  # Neither is timed while it downloads.
+    # Neither waits for a download, nor for a cold disk.
+    weights = local_copy(f"hf://{DINOV2}", with_weights=True) / "model.safetensors"
+    digests([str(weights), *(row.image for row in rk.data.load_table(table).records)])
     script = Path(__file__).with_name("_pytorch_job.py")
     ours = ["-m", "relvit_keras", "train", table, "--out", folder / "run", "--aux", "relvit"]
     commands = {

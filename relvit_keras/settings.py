@@ -286,8 +286,8 @@ class Settings:
         metavar="LIST", parse=lambda text: tuple(text.split(",")),
     )
     stored_views: int | None = setting(
-        None, "run the backbone's frozen blocks only once, on N augmented copies of each image, "
-        "and keep their output on disk; 0 turns this off, and augments anew in every epoch",
+        None, "Run the backbone's frozen blocks only once, on N augmented copies of each image, "
+        "and keep their output on disk. 0 turns this off, so that every epoch augments anew.",
         unset="4, or a fifth of the epochs if that is more, where it saves time and fits the disk",
         check=_require_pairs, earlier=0,
     )

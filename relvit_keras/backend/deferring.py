@@ -66,8 +66,10 @@ class Deferring(keras.Model):
         return _within(step) if self._costly_metrics() else nullcontext()
 
     def _costly_metrics(self) -> list[Deferrable]:
-        given = compiled_metrics(self)
-        return [metric for metric in given if isinstance(metric, Deferrable) and metric.is_costly]
+        """None if two share a name, since Keras then logs one under another."""
+        given = [*compiled_metrics(self), *compiled_metrics(self, weighted=True)]
+        costly = [one for one in given if isinstance(one, Deferrable) and one.is_costly]
+        return costly if len({one.name for one in costly}) == len(costly) else []
 
     def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         if not self._costly_metrics():

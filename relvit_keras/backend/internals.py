@@ -22,7 +22,8 @@ def compiled_loss(model: keras.Model, y: Tensor, outputs: Tensor, sample_weight:
     return model._compile_loss(y, outputs, sample_weight)
 
 
-def compiled_metrics(model: keras.Model) -> list[Any]:
-    """As they were given to `compile`."""
-    given = getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None)
+def compiled_metrics(model: keras.Model, weighted: bool = False) -> list[Any]:
+    """As they were given to `compile`: its `metrics`, or its `weighted_metrics`."""
+    name = "_user_weighted_metrics" if weighted else "_user_metrics"
+    given = getattr(getattr(model, "_compile_metrics", None), name, None)
     return keras.tree.flatten(given or [])

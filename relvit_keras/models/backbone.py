@@ -10,6 +10,7 @@ from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.fine_tuning import mark_backbone
 from relvit_keras.backend.internals import all_layers
+from relvit_keras.errors import InputError
 from relvit_keras.layers.tokens import as_tokens
 from relvit_keras.models.transformer import as_transformer
 
@@ -66,6 +67,11 @@ class Backbone(keras.Model):
         transformer = as_transformer(self.extractor)
         if transformer and transformer.takes_tokens(images):
             start = self._cut or transformer.frozen_depth()
+            if training and transformer.trains_before(start):
+                raise InputError(
+                    "the batches hold the stored output of blocks that have since been unfrozen. "
+                    "To unfreeze blocks during a run, give the setting stored_views=0"
+                )
             tokens = transformer.end(transformer.through(images, start))
         elif transformer and transformer.takes_pixels(images):
             tokens = transformer.end(

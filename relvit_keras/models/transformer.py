@@ -68,8 +68,11 @@ class Transformer(NamedTuple):
 
     def frozen_depth(self) -> int:
         """How many blocks come before the first weight that trains; 0 if none of them trains."""
-        trains = [bool(block.layer.trainable_weights) for block in self.blocks]
-        return trains.index(True) if any(trains) and not self.stem.trainable_weights else 0
+        trains = [_trains(block.layer) for block in self.blocks]
+        return trains.index(True) if any(trains) and not _trains(self.stem) else 0
+
+    def trains_before(self, depth: int) -> bool:
+        return any(map(_trains, [self.stem, *(block.layer for block in self.blocks[:depth])]))
 
     def through(self, x: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
         for block in self.blocks[start:stop]:
@@ -125,6 +128,11 @@ def _shapes(model: Any) -> tuple[Any, Any]:
 
 
 _FAMILIES = {"DINOV2Backbone": _dinov2, "ViTBackbone": _vit, "SigLIPTokens": _siglip}
+
+
+def _trains(layer: keras.Layer) -> bool:
+    """`trainable_weights` would miss LoRA's, or a layer's that was unfrozen inside a frozen one."""
+    return any(weight.trainable for weight in layer.weights)
 
 
 def _is_plain(layer: keras.Layer) -> bool:

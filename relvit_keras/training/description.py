@@ -41,7 +41,7 @@ class Description:
         named_backbone: The task model's backbone or its name, if the user said.
         named_encoder: Likewise, the encoder of its questions.
         image_side: Of the training images, once that is known.
-        stored_views: Of the training batches.
+        stored_views: As an experiment settled it.
     """
 
     model: keras.Model
@@ -50,7 +50,7 @@ class Description:
     named_backbone: keras.Layer | str | None = None
     named_encoder: QuestionEncoder | None = None
     image_side: int | None = None
-    stored_views: int = 0
+    stored_views: int | None = None
 
     @property
     def task_model(self) -> Any:
@@ -79,9 +79,11 @@ class Description:
 
     def settings(self) -> Settings:
         """All of them, filled in. Raises where a given one contradicts the model."""
-        values = self.of_task_model() | self.of_wrappers() | {"stored_views": self.stored_views}
+        values = self.of_task_model() | self.of_wrappers()
         if values["aux"] != "none" and values.get("trainable_blocks") == 0:
             del values["trainable_blocks"]  # It was frozen after `RelViT` was made.
+        if self.stored_views is not None:
+            values["stored_views"] = self.stored_views
         if self.model.compiled:
             values |= self.of_loss(self.model.loss) | self.of_optimizer(self.model.optimizer)
         return replace(with_defaults(self.given, self.table), **self.checked(values))

@@ -20,16 +20,17 @@ from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
 from relvit_keras.models.backbone import FrozenBlocks
+from relvit_keras.models.files import is_own
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.batches import batches
 from relvit_keras.tasks.lookup import task_of
 from relvit_keras.tasks.sources import source_of
+from relvit_keras.training import storing
 from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.description import Description
 from relvit_keras.training.distribution import distribute
 from relvit_keras.training.recorder import RunRecorder
-from relvit_keras.training.storing import RunStore, fits_the_disk, views_that_pay
 
 _log = logging.getLogger(__name__)
 _SHARED_WITH_BATCHES = (
@@ -131,8 +132,8 @@ class Experiment:
                 and `"layout"`.
             jitter: As for `data.batches`.
             store_views: Where it pays, let `"image"` and `"views"` hold the stored output of the
-                backbone's frozen blocks in place of pixels, as `relvit train` does. If the setting
-                `stored_views` is given, that decides.
+                backbone's frozen blocks in place of pixels, as `relvit train` does. The setting
+                `stored_views` then says how many augmented copies to store.
         """
         recorder, table = self._recorder, self._table
         if self.finished:
@@ -140,8 +141,7 @@ class Experiment:
         task_model = wrapping.unwrapped(model)
         encoder = task_of(table).encoder_of(task_model, encoder)
         recorder._hints = {"named_backbone": backbone, "named_encoder": encoder}
-        asked = self._given.stored_views or 0
-        description = Description(model, table, self._given, backbone, encoder, stored_views=asked)
+        description = Description(model, table, self._given, backbone, encoder)
         if not recorder._is_trusted:
             self.settings = description.settings()
         self._require_suited(description)
@@ -196,31 +196,31 @@ class Experiment:
         return self._entered
 
     def _stored_views(
-        self, model: keras.Model, jitter: bool, where_it_pays: bool
+        self, model: keras.Model, jitter: bool, is_allowed: bool
     ) -> tuple[StoredViews, StoredViews] | None:
         """For training and for validation, if the run has them. It settles `stored_views`."""
         folder, count = RunFolder(Path(self._folder)), self._given.stored_views
         if count is None and folder.has_progress:
             count = folder.read_manifest().settings.stored_views or 0
-        backbone = wrapping.backbone_that_takes_tokens(model)
-        if count and not backbone:
-            raise InputError(
-                "stored_views needs one of this package's models, on a DINOv2, ViT or SigLIP whose "
-                "first blocks are frozen and whose last ones train"
-            )
-        is_free, store = count is None, None
+        backbone = wrapping.backbone_that_takes_tokens(model) if is_allowed else None
+        is_optional, stored = count is None, None
         if count is None:
-            count = views_that_pay(self.settings) if where_it_pays and backbone else 0
-        if count:
+            count = storing.views_that_pay(self.settings) if backbone else 0
+        if count and backbone:
             self._restore_frozen_parts([backbone])
-            store = RunStore(FrozenBlocks(backbone), self._table, self.settings, count, jitter)
-            fits = backend.devices.from_all_hosts(fits_the_disk(store.unwritten_bytes))
-            if is_free and not all(fits):
-                _log.info("The disk has too little room to store views, so they are drawn anew.")
-                count, store = 0, None
+            options = self._table, self.settings, count, jitter, is_optional
+            stored = storing.store_views(FrozenBlocks(backbone), *options)
+            if not all(backend.devices.from_all_hosts(bool(stored))):
+                count, stored = 0, None
+        elif count:
+            _log.warning(
+                "stored_views has no effect: it needs one of this package's models, on a DINOv2, "
+                "ViT or SigLIP whose first blocks are frozen and whose last ones train; and in a "
+                "script, batches(store_views=True)"
+            )
         self.settings = replace(self.settings, stored_views=count)
         self._recorder._hints["stored_views"] = count
-        return store.filled() if store else None
+        return stored
 
     def _restore_frozen_parts(self, parts: Iterable[keras.Layer]) -> None:
         """Their outputs are stored before `fit` restores the rest, and new ones may be others."""
@@ -285,7 +285,12 @@ class Experiment:
 
 def fit(experiment: Experiment, model: keras.Model, callbacks: Iterable[Any], **hints: Any) -> None:
     """The package's only call of `fit`. `hints` are for `Experiment.batches`."""
-    train, val = experiment.batches(model, store_views=True, **hints)
+    callbacks = list(callbacks)
+    may_unfreeze = any(  # A user's code may, and stored blocks could then not train.
+        is_own(type(one)) or isinstance(one, keras.callbacks.LambdaCallback) for one in callbacks
+    )
+    store_views = bool(experiment.settings.stored_views) or not may_unfreeze
+    train, val = experiment.batches(model, store_views=store_views, **hints)
     model.fit(train, validation_data=val, **experiment.fit_arguments(callbacks))
 
 

@@ -1,11 +1,12 @@
 """Whether a run stores its frozen blocks' output, and for which views. This loads no backend."""
 
 import logging
+import os
 import shutil
 from typing import Any
 
 from relvit_keras._typing import Filled
-from relvit_keras.cache import cache_folder
+from relvit_keras.cache import cache_path
 from relvit_keras.data.stores.views import DTYPE, Augmentation, Draw, StoredViews, ViewStore
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
@@ -23,7 +24,12 @@ def views_that_pay(settings: Filled) -> int:
 
 
 def fits_the_disk(size: int) -> bool:
-    return size <= _SHARE_OF_DISK * shutil.disk_usage(cache_folder("views")).free
+    return size <= _SHARE_OF_DISK * _free_bytes()
+
+
+def _free_bytes() -> int:
+    folder = cache_path("views").absolute()
+    return shutil.disk_usage(next(filter(os.path.exists, (folder, *folder.parents)))).free
 
 
 def stored_images(table: Table, settings: Filled, count: int) -> int:
@@ -38,33 +44,33 @@ def store_bytes(images: int, token_shape: tuple[int, int]) -> int:
     return images * token_shape[0] * token_shape[1] * DTYPE.itemsize
 
 
-class RunStore:
-    """The stores of a run's training and validation rows. `frozen` is a `FrozenBlocks`."""
-
-    def __init__(
-        self, frozen: Any, table: Table, settings: Filled, count: int, jitter: bool
-    ) -> None:
-        skip = tuple(sorted(settings.skip_augmentations))
-        augmentation = Augmentation(settings.image_size, settings.framing, skip, jitter)
-        self._parts = [
+def store_views(
+    frozen: Any, table: Table, settings: Filled, count: int, jitter: bool, is_optional: bool
+) -> tuple[StoredViews, StoredViews] | None:
+    """For training and for validation, from a `FrozenBlocks`. If `is_optional`, no fault raises."""
+    skip = tuple(sorted(settings.skip_augmentations))
+    augmentation = Augmentation(settings.image_size, settings.framing, skip, jitter)
+    try:
+        parts = [
             (ViewStore(frozen, table, splits, augmentation), draws)
             for splits, draws in _parts(table, settings, count)
         ]
-        images = sum(store.unwritten_images(draws) for store, draws in self._parts)
-        self.unwritten_bytes = store_bytes(images, frozen.token_shape)
-
-    def filled(self) -> tuple[StoredViews, StoredViews]:
-        """For training, and for validation."""
-        folder = self._parts[0][0].folder
-        if self.unwritten_bytes > (free := shutil.disk_usage(folder.parent).free):
+        images = sum(store.unwritten_images(draws) for store, draws in parts)
+        size, folder = store_bytes(images, frozen.token_shape), parts[0][0].folder
+        if not (fits_the_disk(size) if is_optional else size <= _free_bytes()):
             raise InputError(
-                f"the stored views need {self.unwritten_bytes / 1e9:,.1f} GB in {folder.parent}, "
-                f"where {free / 1e9:,.1f} GB are free. Make room, set RELVIT_CACHE to a folder on "
-                "another disk, or begin a run with --stored-views 0"
+                f"the stored views need {size / 1e9:,.1f} GB in {folder.parent}, where "
+                f"{_free_bytes() / 1e9:,.1f} GB are free. Make room there, or set RELVIT_CACHE to "
+                "a folder on another disk"
             )
-        stored = [store.filled(draws) for store, draws in self._parts]
-        _log.info(f"The frozen blocks' output is in {folder}")
-        return stored[0], stored[-1]
+        stored = [store.filled(draws) for store, draws in parts]
+    except (InputError, OSError) as error:
+        if not is_optional:
+            raise
+        _log.warning(f"This run stores no views, and so is slower: {error}")
+        return None
+    _log.info(f"The frozen blocks' output is in {folder}")
+    return stored[0], stored[-1]
 
 
 def _parts(table: Table, settings: Filled, count: int) -> list[tuple[list[str], list[Draw]]]:

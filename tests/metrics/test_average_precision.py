@@ -81,7 +81,8 @@ def test_with_many_classes_it_is_read_once_an_epoch():
     model.build({"features": (None, 4)})
     model.scorer.dense.kernel.assign(rng.normal(size=(4, classes)))
     backbone.trainable = False
-    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[MeanAveragePrecision(classes)])
+    plain, weighted = ([MeanAveragePrecision(classes, name)] for name in ("map", "weighted"))
+    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=plain, weighted_metrics=weighted)
     inputs, batches = {"features": features}, []
     logits = to_numpy(model(inputs))
     whole, sampled = (
@@ -93,7 +94,7 @@ def test_with_many_classes_it_is_read_once_an_epoch():
     options = {"validation_data": (inputs, targets), "callbacks": [watch], "verbose": 0}
     history = model.fit(inputs, targets, 8, epochs=2, **options).history
     assert history["map"] == pytest.approx([sampled] * 2, abs=0.01)
-    assert history["val_map"] == pytest.approx([whole] * 2, abs=0.01)
+    assert history["val_weighted"] == history["val_map"] == pytest.approx([whole] * 2, abs=0.01)
     assert {key for logs in batches for key in logs} == {"loss"}
     model.reset_metrics()
     assert model.test_on_batch(inputs, targets)[1] == pytest.approx(whole, abs=0.01)

@@ -60,3 +60,10 @@ def test_lora_reaches_the_blocks():
     actual, expected = (to_numpy(Backbone(one)(images)) for one in (model, Opaque(model)))
     np.testing.assert_allclose(actual, expected, atol=1e-4)
     assert np.abs(actual - before).max() > 1e-2
+
+
+def test_a_weight_that_trains_inside_a_frozen_block_is_not_cut_off():
+    transformer = as_transformer(model := dinov2())
+    assert transformer.frozen_depth() == 1
+    model.encoder.layers[0].norm1.trainable = True
+    assert transformer.frozen_depth() == 0

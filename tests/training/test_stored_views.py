@@ -72,6 +72,8 @@ def test_the_stored_tokens_lead_to_what_transformers_gives(scenes, dinov2, cache
     np.testing.assert_allclose(to_numpy(backbone(tokens)), expected, atol=1e-2)
     backbone.extractor.encoder.layers[1].trainable = True  # As a callback might.
     np.testing.assert_allclose(to_numpy(backbone(tokens)), expected, atol=1e-2)
+    with pytest.raises(rk.InputError, match="stored_views=0"):
+        backbone(tokens, training=True)
 
 
 def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags, stored_run):
@@ -138,10 +140,19 @@ def test_a_full_disk_turns_it_off_unless_it_is_asked_for(
         first_batch(scenes, dinov2, tmp_path / "run", stored_views=2)
 
 
-def test_a_backbone_with_no_such_blocks_is_refused(relvit, scenes, tmp_path):
-    command = "train", scenes, "--out", tmp_path, "--backbone", "tiny_cnn", "--image-size", 16
-    assert "first blocks are frozen" in relvit(*command, "--stored-views", 2, status=1)
-    assert "0, or 2 or more" in relvit(*command, "--stored-views", 1, status=1)
+def test_a_cache_that_cannot_be_written_turns_it_off(
+    relvit, scenes, flags, dinov2, cache, tmp_path
+):
+    cache.parent.write_text("a file")
+    assert first_batch(scenes, dinov2, tmp_path / "run")[1] == 0
+    assert relvit("check", scenes, *flags, "--json")["stored_views"]
+
+
+def test_a_setting_that_cannot_apply_is_named(scenes, dinov2, cache, tmp_path, caplog):
+    images, _ = first_batch(scenes, dinov2, tmp_path / "run", kind=Subclass, stored_views=2)
+    assert images.shape == (16, 32, 32, 3) and "stored_views has no effect" in caplog.text
+    with pytest.raises(rk.InputError, match="0, or 2 or more"):
+        rk.training.Settings(stored_views=1)
 
 
 def test_tokens_past_half_precision_are_refused(scenes, dinov2, cache):

@@ -13,7 +13,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
 
-from relvit_keras.cache import cache_folder
+from relvit_keras.cache import cache_path
 from relvit_keras.data.images.decoding import open_image, prepare_image
 from relvit_keras.data.images.views import random_view, training_image
 from relvit_keras.data.stores.checked import FEATURES, CheckedRows
@@ -89,7 +89,7 @@ class ViewStore:
         self._images = list(distinct.items())
         parts = [_FORMAT_VERSION, repr(augmentation), list(distinct), plain_config(frozen)]
         digest = weights_digest(frozen.frozen_weights(), json.dumps(parts).encode())
-        self.folder = cache_folder("views") / digest.hex()[:24]
+        self.folder = cache_path("views") / digest.hex()[:24]
 
     def unwritten_images(self, draws: Sequence[Draw]) -> int:
         return len(self._images) * sum(not self._path(draw).exists() for draw in draws)
@@ -134,7 +134,6 @@ class ViewStore:
 def _halved(tokens: Any) -> NDArray[Any]:
     if not np.abs(tokens := np.asarray(tokens)).max() <= np.finfo(DTYPE).max:
         raise InputError(
-            "the frozen blocks' output doesn't fit half precision, so it can't be stored. Train "
-            "with --stored-views 0"
+            "the frozen blocks' output doesn't fit half precision, so it needs --stored-views 0"
         )
     return tokens.astype(DTYPE)

@@ -39,7 +39,8 @@ def find_program(contents: Contents) -> Program | None:
         with safe_open(path := _path(contents), "numpy") as file:
             metadata, arrays = file.metadata(), load_file(path)
         if metadata["checksum"] == _checksum(metadata["steps"], arrays):
-            os.utime(path)
+            with suppress(OSError):  # The cache may be read-only.
+                os.utime(path)
             return Program(msgspec.json.decode(metadata["steps"], type=list[Step]), arrays)
     return None
 
