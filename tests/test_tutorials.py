@@ -103,10 +103,10 @@ def test_the_notebook_runs_in_jupyter(tmp_path, monkeypatch):
     import nbformat
 
     def outlines(notebook):
+        """Of each cell's last line, since in Jupyter TensorFlow logs to standard output too."""
         cells = (cell.get("outputs", ()) for cell in notebook.cells)
-        return [
-            outline("".join(x.text for x in cell if x.get("name") == "stdout")) for cell in cells
-        ]
+        texts = ("".join(x.text for x in cell if x.get("name") == "stdout") for cell in cells)
+        return [outline(text.strip().split("\n")[-1]) for text in texts]
 
     notebook = nbformat.read(tutorials.NOTEBOOK, as_version=4)
     nbformat.validate(notebook)
