@@ -296,8 +296,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         "--format",
         choices=FORMATS,
         default=SAVEDMODEL,
-        help="savedmodel, the default, is for TF Serving. onnx and litert write one file that "
-        "takes pixels, by default under exports/",
+        help="The kind of export. savedmodel is for TF Serving. onnx and litert write one file "
+        "that takes pixels, by default in exports/. (default: savedmodel)",
     )
     _add_labels(export)
 

@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from relvit_keras._lazy import naming_missing_packages
-from relvit_keras.cli.arguments import parse_arguments
 from relvit_keras.cli.console import showing_messages
 from relvit_keras.cli.importing import knowing_classes_of
-from relvit_keras.cli.startup import choose_backend, quick_imports
 from relvit_keras.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 for input that can't be used, or 2 for a wrong flag."""
-    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     try:
+        with naming_missing_packages():
+            from relvit_keras.cli.arguments import parse_arguments
+            from relvit_keras.cli.startup import choose_backend, quick_imports
+        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         if arguments.command not in ("check", "score", "split"):
             choose_backend("tensorflow" if arguments.command == "export" else arguments.backend)
         with showing_messages(), quick_imports(), naming_missing_packages(), ExitStack() as scope:
