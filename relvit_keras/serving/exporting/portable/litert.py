@@ -23,22 +23,20 @@ _OWN_GELU = tf.nn.gelu
 def convert(
     function: Callable[[GraphTensors], GraphTensors], specs: list[tf.TensorSpec], file: Path
 ) -> None:
-    try:
-        content = _convert(trace(function, specs))
-    except Refusal as refused:
-        if not refused.lacking & {"Erf", "Erfc"}:
-            raise
-        # Only now, since the GELUs that the converter recognises by itself are faster.
-        with (
-            patch.multiple(tf.math, erf=_erf, erfc=lambda x, name=None: 1 - _erf(x)),
-            patch.object(tf.nn, "gelu", _gelu),
-        ):
+    with patch.multiple(tf.math, erf=_erf, erfc=lambda x, name=None: 1 - _erf(x)):
+        try:
             content = _convert(trace(function, specs))
+        except Refusal as refused:
+            if "Erfc" not in refused.lacking:
+                raise
+            # Only now, since the GELUs that the converter recognises by itself are faster.
+            with patch.object(tf.nn, "gelu", _gelu):
+                content = _convert(trace(function, specs))
     file.write_bytes(content)
 
 
-def load(file: Path) -> Callable[[Tensors], Tensors]:
-    run = Interpreter(str(file), num_threads=os.cpu_count()).get_signature_runner()
+def load(file: Path, threads: int | None = None) -> Callable[[Tensors], Tensors]:
+    run = Interpreter(str(file), num_threads=threads or os.cpu_count()).get_signature_runner()
     return lambda batch: run(**batch)
 
 

@@ -45,8 +45,10 @@ def convert(
     onnx.save(model, file)
 
 
-def load(file: Path) -> Callable[[Tensors], Tensors]:
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+def load(file: Path, threads: int | None = None) -> Callable[[Tensors], Tensors]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda batch: dict(zip(names, session.run(names, batch), strict=True))
 
