@@ -36,10 +36,9 @@ def own_model(last):
     return keras.Model(images, keras.layers.Lambda(last, (3,))(images[:, 0, 0] / 21.25 - 6))
 
 
+@slow
 @both_formats
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name != "dinov2")) for name in models.MAKERS]
-)
+@pytest.mark.parametrize("name", models.MAKERS)
 def test_it_gives_the_keras_models_scores(name, format, photos, tmp_path):
     model = models.stored_model(name)
     path = models.export(model, tmp_path / name, format=format)
@@ -79,8 +78,7 @@ def test_argmax_and_argmin_convert(format, tmp_path):
     np.testing.assert_allclose(scores, model(images), atol=1e-5)
 
 
-@both_formats
-@pytest.mark.slow_on("jax", "torch")
+@pytest.mark.parametrize("format", ["onnx", pytest.param("litert", marks=slow)])
 def test_the_docs_example_gives_a_runs_predictions(
     format, relvit, photo_run, photos, tmp_path, monkeypatch
 ):
@@ -116,6 +114,17 @@ def test_a_routed_run_needs_no_parser_fitted(format, question_run, photos, tmp_p
     assert scores == pytest.approx(
         {x["label"]: x["score"] for x in expected["predictions"]}, abs=1e-4
     )
+
+
+@slow
+@both_formats
+@pytest.mark.every_backend
+def test_each_backend_exports(format, photos, tmp_path):
+    model = models.stored_model("tiny_cnn")
+    scores = scores_from(
+        models.export(model, tmp_path, format=format), models.inputs_of(model, photos)
+    )
+    np.testing.assert_allclose(scores, models.scores_of(model, photos), atol=1e-4)
 
 
 def by_bessel(x):
