@@ -1,6 +1,6 @@
 """A classifier's size, latency and agreement with Keras in each export format.
 
-python benchmarks/formats.py RUN IMAGE... [--out FOLDER]
+python benchmarks/formats.py RUN IMAGE... [--threads N] [--out FOLDER]
 
 Every format is timed on one image at a time, in this process. A SavedModel is given the file's
 bytes, so its time includes decoding and resizing; `prepare_image` is timed apart for the others.
@@ -37,10 +37,10 @@ def open_saved_model(path: Path) -> Callable[[Any], Any]:
     return lambda encoded: session.run(scores, {image: [encoded]})[0]
 
 
-def open_portable(format: str, path: Path) -> Callable[[Any], Any]:
+def open_portable(format: str, path: Path, threads: int) -> Callable[[Any], Any]:
     from relvit_keras.serving.exporting.portable.writing import runtime_of
 
-    run = runtime_of(format).load(path / FORMATS[format].file)
+    run = runtime_of(format).load(path / FORMATS[format].file, threads)
     return lambda pixels: run({"image": pixels[None]})["scores"][0]
 
 
@@ -58,8 +58,14 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("images", nargs="+", type=Path, help="JPEG or PNG files")
     parser.add_argument("--out", type=Path, help="an export that is already here is used again")
+    parser.add_argument("--threads", type=int, default=1, help="for each runtime (default: 1)")
     arguments = parser.parse_args()
+    threads = arguments.threads
+    # TensorFlow makes its pools once for the whole process, from these.
+    os.environ |= dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], str(threads))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # With it, TensorFlow 2.22 can take seconds to convolve one image. The server's 2.20 does not.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     out = arguments.out or Path("exports", f"{arguments.run.resolve().name}-formats")
 
     run = rk.load_run(arguments.run)
@@ -79,12 +85,15 @@ def main() -> None:
         if format == SAVEDMODEL:
             predict, inputs = open_saved_model(path), [x.read_bytes() for x in arguments.images]
         else:
-            predict, inputs = open_portable(format, path), list(map(prepare, arguments.images))
+            predict, inputs = (
+                open_portable(format, path, threads),
+                list(map(prepare, arguments.images)),
+            )
         gap = np.abs(np.array(list(map(predict, inputs))) - expected).max()
         size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
         rows.append([described.title, size / 1e6, milliseconds(predict, inputs), gap])
 
-    print(f"{run.settings.backbone} at {image['size']} px; {processor()}")
+    print(f"{run.settings.backbone} at {image['size']} px; {processor()}; threads: {threads}")
     headers = ["Format", "MB", "Median ms", "Largest difference in a score"]
     print(tabulate(rows, headers, floatfmt=["", ".0f", ".0f", ".0e"]))
     print(f"prepare_image: {milliseconds(prepare, arguments.images):.0f} ms")
