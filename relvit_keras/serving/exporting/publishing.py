@@ -1,7 +1,7 @@
 """A Keras model as the next numbered export in a folder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -81,10 +81,13 @@ def require_publishable(folder: Path, format: str) -> None:
 
 def publish(model: keras.Model, plan: Plan, folder: Path) -> Path:
     require_publishable(folder, plan.format)
+    write: Callable[..., object]
     if _on_tensorflow_cpu():
         write = writer_of(plan.format)
     else:
-        from relvit_keras.serving.exporting.worker import write_version_apart as write
+        from relvit_keras.serving.exporting.worker import write_version_apart
+
+        write = write_version_apart
 
     path = add_version(folder, partial(write, model, plan), plan.format)
     if plan.format == SAVEDMODEL:

@@ -7,7 +7,6 @@ from typing import Any
 from unittest.mock import patch
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from relvit_keras.errors import InputError
@@ -46,8 +45,8 @@ def write_version(model: keras.Model, plan: Plan, path: Path) -> Tensors:
     ]
 
     def predict(batch: GraphTensors) -> GraphTensors:
-        plain = {"argmax": partial(_plain, tf.argmax), "argmin": partial(_plain, tf.argmin)}
-        with patch.multiple(keras.ops, **plain):
+        argmax, argmin = partial(_plain, tf.argmax), partial(_plain, tf.argmin)
+        with patch.multiple(keras.ops, argmax=argmax, argmin=argmin):
             logits = forward.outputs(model, plan, batch)
         return {"logits": logits, "scores": tf.identity(forward.as_scores(logits, plan))}
 
@@ -72,8 +71,9 @@ def _plain(find: Any, x: Any, axis: int | None = None, keepdims: bool = False) -
 
 def _check(runtime: Any, file: Path, plan: Plan, batch: Tensors, expected: Tensors) -> None:
     """On each row alone, and on all at once if the file takes any number."""
-    parts = [np.s_[row : row + 1] for row in range(len(expected["scores"]))]
-    parts += [] if runtime.BATCH_SIZE else [np.s_[:]]
+    count = len(expected["scores"])
+    parts = [slice(row, row + 1) for row in range(count)]
+    parts += [] if runtime.BATCH_SIZE else [slice(0, count)]
     try:
         run = runtime.load(file)
         replies = [run({name: array[rows] for name, array in batch.items()}) for rows in parts]
