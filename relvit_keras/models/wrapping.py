@@ -192,3 +192,15 @@ def pick(batch: Mapping[str, Tensor], keys: Any) -> Any:
     return (
         {key: batch[key] for key in keys} if isinstance(keys, Mapping) else [batch[k] for k in keys]
     )
+
+
+def predict_rows(model: keras.Model, inputs: Any) -> Any:
+    """`predict_on_batch`, for arrays. On TensorFlow a lone image goes in twice.
+
+    With oneDNN, TensorFlow 2.22 can take a hundred times as long to convolve one image as two.
+    """
+    arrays = keras.tree.flatten(inputs)
+    is_lone_image = len(arrays[0]) == 1 and any(array.ndim == 4 for array in arrays)
+    if not (is_lone_image and keras.backend.backend() == "tensorflow"):
+        return model.predict_on_batch(inputs)
+    return model.predict_on_batch(keras.tree.map_structure(lambda x: x.repeat(2, 0), inputs))[:1]

@@ -59,10 +59,11 @@ def embed(
     from keras import ops
 
     from relvit_keras.models.embedding import embed_regions
+    from relvit_keras.models.wrapping import predict_rows
 
     def of_batch(images: Any) -> Any:
         if contents.source.has_pixels:
-            return contents.embedder.predict_on_batch(contents.source.pixels(images))
+            return predict_rows(contents.embedder, contents.source.pixels(images))
         regions = contents.source.inputs(contents.model, images)["features"]
         return ops.convert_to_numpy(embed_regions(ops.convert_to_tensor(regions)))
 

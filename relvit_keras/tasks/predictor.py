@@ -51,7 +51,7 @@ class Predictor:
 
         if (names := tuple(batch)) not in self._input_keys:  # Finding them may trace the model.
             self._input_keys[names] = wrapping.keys_for(self.model, batch)
-        return self.model.predict_on_batch(wrapping.pick(batch, self._input_keys[names]))
+        return wrapping.predict_rows(self.model, wrapping.pick(batch, self._input_keys[names]))
 
     def scores(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """From 0 to 1."""

@@ -91,7 +91,10 @@ class Pixels(Source):
         pixels = self.pixels(images)
         if not self.takes_features:
             return {"image": pixels}
-        return {"features": np.asarray(self._eyes(model).predict_on_batch(pixels), np.float32)}
+
+        from relvit_keras.models.wrapping import predict_rows
+
+        return {"features": np.asarray(predict_rows(self._eyes(model), pixels), np.float32)}
 
     def _eyes(self, model: Any) -> Any:
         """What makes the model's `"features"`. It is kept, so that it compiles once."""

@@ -50,7 +50,7 @@ class Description:
     named_backbone: keras.Layer | str | None = None
     named_encoder: QuestionEncoder | None = None
     image_side: int | None = None
-    stored_views: int | None = None
+    stored_views: int = 0
 
     @property
     def task_model(self) -> Any:
@@ -82,11 +82,11 @@ class Description:
         values = self.of_task_model() | self.of_wrappers()
         if values["aux"] != "none" and values.get("trainable_blocks") == 0:
             del values["trainable_blocks"]  # It was frozen after `RelViT` was made.
-        if self.stored_views is not None:
-            values["stored_views"] = self.stored_views
         if self.model.compiled:
             values |= self.of_loss(self.model.loss) | self.of_optimizer(self.model.optimizer)
-        return replace(with_defaults(self.given, self.table), **self.checked(values))
+        filled = with_defaults(self.given, self.table)
+        views = self.stored_views or filled.stored_views or 0
+        return replace(filled, **self.checked(values), stored_views=views)
 
     def checked(self, values: _Values) -> _Values:
         if problems := [

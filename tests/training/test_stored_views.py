@@ -172,7 +172,7 @@ def test_a_question_model_reads_its_image_unchanged(question_scenes, dinov2, cac
     def batch(views):
         settings = rk.training.Settings(stored_views=views)
         with rk.training.Experiment(tmp_path, table, settings) as experiment:
-            inputs = next(iter(experiment.batches(model)[0]))[0]
+            inputs = next(iter(experiment.batches(model, store_views=True)[0]))[0]
         return {key: value.numpy() for key, value in inputs.items()}
 
     pixels, tokens = batch(0), batch(2)

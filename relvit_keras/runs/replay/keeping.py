@@ -60,11 +60,13 @@ def keep_program(contents: Contents) -> None:
 
 
 def _checked_program(model: Any, size: int) -> Program:
+    from relvit_keras.models.wrapping import predict_rows
+
     image = np.random.default_rng(0).uniform(0, 255, (1, size, size, 3)).astype(np.float32)
     # The table knows only the usual form of each operation, so another gives an error or a gap.
     with suppress(ValueError, TypeError, IndexError):
         if program := trace(model, size):
-            expected = model.predict_on_batch({"image": image})
+            expected = predict_rows(model, {"image": image})
             if np.abs(program(image) - expected).max() <= _TOLERANCE * max(
                 1, np.abs(expected).max()
             ):
