@@ -23,7 +23,8 @@ class Declaration:
         models: The values of `model` that have a use for it, if not all.
         relvit: Its name as an argument of `RelViT`.
         resume: Whether a resumed run must have the `"same"` value, the same `"if given"`, or
-            is `"free"` to change it.
+            is `"free"` to change it. One that is `"kept"` is chosen as the run begins, and from
+            then on is the run's own unless it is given.
         init_from: Whether `--init-from` takes it from the old run: `"always"`, or `"by default"`.
         earlier: Its value in a stored run that lacks it, if that is not its default; or a
             function that tells it from the stored settings.
@@ -39,7 +40,7 @@ class Declaration:
     parse: Callable[[str], Any] | None = None
     models: Collection[str] | None = None
     relvit: str | None = None
-    resume: Literal["same", "if given", "free"] = "same"
+    resume: Literal["same", "if given", "kept", "free"] = "same"
     init_from: Literal["always", "by default"] | None = None
     earlier: Any = None
     compare: Literal["equal", "never"] | None = None

@@ -289,7 +289,7 @@ class Settings:
         None, "Run the backbone's frozen blocks only once, on N augmented copies of each image, "
         "and keep their output on disk. 0 turns this off, so that every epoch augments anew.",
         unset="4, or a fifth of the epochs if that is more, where it saves time and fits the disk",
-        check=_require_pairs, earlier=0,
+        check=_require_pairs, resume="kept", earlier=0,
     )
     dtype: str = setting(
         "float32", "The Keras dtype policy. Mixed precision is meant for GPUs.",

@@ -154,6 +154,7 @@ class RunFolder:
         same_seed = manifest.settings.seed == settings.seed
         moved = same_seed and require_same_rows(self.rows, table, settings)
         open_ = [
+            *names_with(resume="kept"),
             *(names_with(resume="if given") if settings.head else ()),  # A head settles them.
             *(manifest.model.decided if manifest.model else ()),
         ]
