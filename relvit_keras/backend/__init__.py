@@ -3,6 +3,7 @@
 Each backend's module has the same names:
 
 - `Steps`, the base of this package's models: see `base.Hooks`.
+- `values_of(variable)`, as an array that is only to be read, and so need not be a copy.
 - `read_rows(variable, indices)` and `write_rows(variable, indices, rows)`, which copy
   no other rows; and likewise `add_to_rows`, within a step of `Steps`.
 - `outside_trace()`, a context in which new variables get their values at once.
@@ -34,6 +35,7 @@ _module = import_module(f"{__name__}.{keras.backend.backend()}")
 
 Steps: Any = _module.Steps
 Forward: Any = _module.Forward
+values_of = _module.values_of
 read_rows = _module.read_rows
 write_rows = _module.write_rows
 add_to_rows = _module.add_to_rows

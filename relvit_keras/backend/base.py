@@ -195,6 +195,10 @@ def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
     return []
 
 
+def values_of(variable: keras.Variable) -> Any:
+    return variable.numpy()
+
+
 def depthwise_conv(x: Tensor, kernel: Tensor) -> Tensor:
     return ops.depthwise_conv(x, kernel, padding="same", data_format="channels_last")
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from relvit_keras._typing import Tensor
@@ -137,6 +138,10 @@ def _attention(parts: Tensor, bias: Tensor) -> Tensor:
 
 
 _fused_attention = fused(_attention)
+
+
+def values_of(variable: keras.Variable) -> Any:
+    return np.asarray(tf.convert_to_tensor(variable.value))  # A variable copies before it changes.
 
 
 def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ fused = by_rows = base.unchanged
 attend = base.attend
 Forward = keras.Model
 repeated = base.repeated
+values_of = base.values_of
 outside_trace = nullcontext
 
 

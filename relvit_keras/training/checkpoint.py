@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from relvit_keras.backend import values_of
 from relvit_keras.backend.fine_tuning import FACTORS
 from relvit_keras.errors import InputError
 from relvit_keras.writing import replacing
@@ -48,7 +49,7 @@ class Place:
 
 
 def read_state(model: keras.Model) -> State:
-    return {name: np.array(v.numpy(), order="C", copy=None) for name, v in _state(model).items()}
+    return {name: np.asarray(values_of(v), order="C") for name, v in _state(model).items()}
 
 
 def save_checkpoint(path: Path, state: State, place: Place) -> None:
