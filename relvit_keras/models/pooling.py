@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from relvit_keras import backend
 from relvit_keras._typing import Tensor
 from relvit_keras.choices import POOLINGS
 from relvit_keras.errors import InputError, require_choice
@@ -32,7 +33,7 @@ def pooled(backbone: keras.Model, pooling: str, images: Tensor, training: bool |
     return ops.concatenate([summary, ops.mean(patches, axis=1)], axis=-1)
 
 
-class Embedder(keras.Model):
+class Embedder(backend.Forward):
     """A task model's backbone and pooling as a model of their own, whose outputs can be stored."""
 
     def __init__(self, task_model: Any) -> None:

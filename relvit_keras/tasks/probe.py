@@ -10,9 +10,15 @@ from numpy.typing import NDArray
 
 from relvit_keras._typing import Filled
 from relvit_keras.choices import parts_of
-from relvit_keras.data.stores.features import store_outputs
+from relvit_keras.data.stores.features import (
+    BATCH_SIZE,
+    FeatureStore,
+    in_full_batches,
+    store_outputs,
+)
 from relvit_keras.data.tables.records import TRAIN, VAL, Table, multi_hot
 from relvit_keras.models.pooling import Embedder
+from relvit_keras.progress import progress
 
 _Array = NDArray[Any]
 # From logits and targets to the loss, summed over the rows, and its gradient.
@@ -34,23 +40,27 @@ class _Rows(NamedTuple):
 
 
 @contextmanager
-def probed(classifier: Any, table: Table, settings: Filled) -> Iterator[Callable[[], None]]:
+def probed(
+    classifier: Any, table: Table, settings: Filled, tokens: FeatureStore | None
+) -> Iterator[Callable[[], None]]:
     """In the block, the head is the probe. After it, the head is ready to train on from there."""
 
     def scale(factor: float) -> None:
         for weight in classifier.scorer.dense.weights:
             weight.assign(weight.numpy() * factor)
 
-    fit_probe(classifier, table, settings)
+    fit_probe(classifier, table, settings, tokens)
     yield lambda: scale(0)
     # Whole, the probe already fits the training rows, which leaves the backbone little to learn.
     scale(_KEPT_FOR_TRAINING)
 
 
-def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
+def fit_probe(
+    classifier: Any, table: Table, settings: Filled, tokens: FeatureStore | None = None
+) -> None:
     """Set the head to a logistic regression, with the L2 penalty that suits the `val` rows."""
     table = _affordable(table, settings.seed)
-    store = store_outputs(Embedder(classifier), table, settings.image_size, None, settings.framing)
+    store = _features(Embedder(classifier), table, settings, tokens)
     head, labels = classifier.scorer, classifier.labels
     members = _members(classifier)  # (units, labels)
     trained = multi_hot(table.rows(TRAIN), labels).any(axis=0)
@@ -76,6 +86,18 @@ def fit_probe(classifier: Any, table: Table, settings: Filled) -> None:
     )
     head.dense.kernel.assign(kernel.astype(np.float32))
     head.dense.bias.assign(bias.astype(np.float32))
+
+
+def _features(
+    embedder: Embedder, table: Table, settings: Filled, tokens: FeatureStore | None
+) -> Any:
+    """By each image's path. Stored tokens have only the last blocks left to go through."""
+    if tokens is None:
+        return store_outputs(embedder, table, settings.image_size, None, settings.framing)
+    images, embed = list({row.image: None for row in table.records}), in_full_batches(embedder)
+    starts = progress(range(0, len(images), BATCH_SIZE), "Pooling features")
+    parts = [embed([tokens[one] for one in images[n : n + BATCH_SIZE]]) for n in starts]
+    return dict(zip(images, np.concatenate(parts), strict=True))
 
 
 def _affordable(table: Table, seed: int) -> Table:

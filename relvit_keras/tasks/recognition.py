@@ -24,6 +24,7 @@ from relvit_keras.data.batching.examples import Example, Examples, Reader
 from relvit_keras.data.images.decoding import prepare_image
 from relvit_keras.data.images.queries import Queries
 from relvit_keras.data.images.views import training_image
+from relvit_keras.data.stores.features import FeatureStore
 from relvit_keras.data.tables.checks import labels_in, require_known_val_label
 from relvit_keras.data.tables.descriptions import read_descriptions
 from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
@@ -154,7 +155,7 @@ class Recognition(Task):
         return bool(kind_of(model, self.name).class_name and model.head == "text")
 
     def probe(
-        self, model: Any, table: Table, settings: Filled
+        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None
     ) -> AbstractContextManager[Callable[[], None]] | None:
         from relvit_keras.tasks.probe import probed
 
@@ -169,7 +170,7 @@ class Recognition(Task):
             return None
         if not model.built:
             model.build((None, settings.image_size, settings.image_size, 3))
-        return probed(model, table, settings) if model.scorer.is_untrained() else None
+        return probed(model, table, settings, tokens) if model.scorer.is_untrained() else None
 
     def loss(self, settings: Filled, table: Table) -> Any:
         from relvit_keras.losses import InteractionLoss, SoftmaxLoss

@@ -13,6 +13,7 @@ from relvit_keras.backbones import sources
 from relvit_keras.choices import FRAMINGS
 from relvit_keras.data.batching.examples import Examples, Reader
 from relvit_keras.data.images.queries import Queries
+from relvit_keras.data.stores.features import FeatureStore
 from relvit_keras.data.tables.records import Record, Table
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
@@ -134,11 +135,11 @@ class Task(ABC):
         return False
 
     def probe(
-        self, model: Any, table: Table, settings: Filled
+        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None
     ) -> AbstractContextManager[Callable[[], None]] | None:
         """A block in which the head is fitted to the frozen backbone, if it is to start so.
 
-        It gives a function that undoes the fit.
+        It gives a function that undoes the fit. `tokens` are the frozen blocks' stored output.
         """
         return None
 

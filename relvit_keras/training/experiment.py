@@ -149,7 +149,8 @@ class Experiment:
         settings = self.settings
         self._restore_frozen_parts(wrapping.stored_input_makers(task_model).values())
         features = source_of(settings).training_features(task_model, table)
-        for_train, for_val = self._stored_views(model, jitter, store_views) or (features, features)
+        stored = self._stored_views(model, jitter, store_views) or {}
+        for_train, for_val = (stored.get(split, features) for split in (TRAIN, VAL))
         shared = {name: getattr(settings, name) for name in _SHARED_WITH_BATCHES}
         shared |= {"encoder": encoder, "text_encoder": wrapping.text_encoder_of(task_model)}
         train = batches(
@@ -163,7 +164,7 @@ class Experiment:
             **shared,
         )
         val = batches(table, VAL, features=for_val, **shared) if table.val_split else None
-        recorder._start = partial(self._start, model, val)
+        recorder._start = partial(self._start, model, val, stored.get(TRAIN))
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
@@ -197,8 +198,8 @@ class Experiment:
 
     def _stored_views(
         self, model: keras.Model, jitter: bool, is_allowed: bool
-    ) -> tuple[StoredViews, StoredViews] | None:
-        """For training and for validation, if the run has them. It settles `stored_views`."""
+    ) -> dict[str, StoredViews] | None:
+        """For each split, if the run has them. It settles `stored_views`."""
         folder, count = RunFolder(Path(self._folder)), self._given.stored_views
         if count is None and folder.has_progress:
             count = folder.read_manifest().settings.stored_views or 0
@@ -233,7 +234,9 @@ class Experiment:
             restore_part(path, part)
 
     @contextmanager
-    def _start(self, model: keras.Model, val: Any) -> Iterator[dict[str, float] | None]:
+    def _start(
+        self, model: keras.Model, val: Any, stored: StoredViews | None
+    ) -> Iterator[dict[str, float] | None]:
         """Gives the logs of epoch 0, if in this block the model is worth keeping."""
         task, task_model = task_of(self._table), wrapping.unwrapped(model)
 
@@ -242,7 +245,8 @@ class Experiment:
             return {f"val_{name}": float(value) for name, value in logs.items()}
 
         words = scores() if task.starts_trained(task_model) else None
-        if not (probe := task.probe(task_model, self._table, self.settings)):
+        tokens = stored.whole if stored else None
+        if not (probe := task.probe(task_model, self._table, self.settings, tokens)):
             yield words
             return
         with probe as discard:

@@ -7,7 +7,7 @@ from typing import Any
 
 from relvit_keras._typing import Filled
 from relvit_keras.cache import cache_path
-from relvit_keras.data.stores.views import DTYPE, Augmentation, Draw, StoredViews, ViewStore
+from relvit_keras.data.stores.views import DTYPE, WHOLE, Augmentation, Draw, StoredViews, ViewStore
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.tasks.lookup import task_of
@@ -34,10 +34,8 @@ def _free_bytes() -> int:
 
 def stored_images(table: Table, settings: Filled, count: int) -> int:
     """How many images' tokens the store holds, with `count` views."""
-    return sum(
-        len(draws) * len({row.image for split in splits for row in table.rows(split)})
-        for splits, draws in _parts(table, settings, count)
-    )
+    draws = _draws(table, settings, count).items()
+    return sum(len(own) * len({row.image for row in table.rows(split)}) for split, own in draws)
 
 
 def store_bytes(images: int, token_shape: tuple[int, int]) -> int:
@@ -46,39 +44,34 @@ def store_bytes(images: int, token_shape: tuple[int, int]) -> int:
 
 def store_views(
     frozen: Any, table: Table, settings: Filled, count: int, jitter: bool, is_optional: bool
-) -> tuple[StoredViews, StoredViews] | None:
-    """For training and for validation, from a `FrozenBlocks`. If `is_optional`, no fault raises."""
+) -> dict[str, StoredViews] | None:
+    """For each split, from a `FrozenBlocks`. If `is_optional`, no fault raises."""
     skip = tuple(sorted(settings.skip_augmentations))
     augmentation = Augmentation(settings.image_size, settings.framing, skip, jitter)
-    try:
-        parts = [
-            (ViewStore(frozen, table, splits, augmentation), draws)
-            for splits, draws in _parts(table, settings, count)
-        ]
-        images = sum(store.unwritten_images(draws) for store, draws in parts)
-        size, folder = store_bytes(images, frozen.token_shape), parts[0][0].folder
+
+    def require_room(images: int) -> None:
+        size = store_bytes(images, frozen.token_shape)
         if not (fits_the_disk(size) if is_optional else size <= _free_bytes()):
             raise InputError(
-                f"the stored views need {size / 1e9:,.1f} GB in {folder.parent}, where "
+                f"the stored views need {size / 1e9:,.1f} GB in {cache_path('views')}, where "
                 f"{_free_bytes() / 1e9:,.1f} GB are free. Make room there, or set RELVIT_CACHE to "
                 "a folder on another disk"
             )
-        stored = [store.filled(draws) for store, draws in parts]
+
+    try:
+        store = ViewStore(frozen, table, augmentation)
+        stored = store.filled(_draws(table, settings, count), require_room)
     except (InputError, OSError) as error:
         if not is_optional:
             raise
         _log.warning(f"This run stores no views, and so is slower: {error}")
         return None
-    _log.info(f"The frozen blocks' output is in {folder}")
-    return stored[0], stored[-1]
+    _log.info(f"The frozen blocks' output is in {store.folder}")
+    return stored
 
 
-def _parts(table: Table, settings: Filled, count: int) -> list[tuple[list[str], list[Draw]]]:
-    """The splits and the draws of each store. Validation reads the last."""
-    held_out = [VAL] if table.val_split else []
-    views = [Draw("view", number) for number in range(count)] * (settings.aux != "none")
-    # Training's store has the held-out images too, since another seed holds out others.
-    if not task_of(table).augments_image:
-        return [([TRAIN, *held_out], [Draw("whole"), *views])]
-    training = [TRAIN, *held_out], [*(Draw("image", number) for number in range(count)), *views]
-    return [training, *([(held_out, [Draw("whole")])] if held_out else [])]
+def _draws(table: Table, settings: Filled, count: int) -> dict[str, list[Draw]]:
+    """Those that each split needs."""
+    images = [Draw("image", n) for n in range(count if task_of(table).augments_image else 1)]
+    views = [Draw("view", n) for n in range(0 if settings.aux == "none" else count)]
+    return {TRAIN: images + views} | ({VAL: [WHOLE]} if table.val_split else {})

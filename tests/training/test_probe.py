@@ -182,9 +182,9 @@ def test_patience_is_not_spent_on_epochs_that_improve_below_the_probe(scenes, tm
 def test_a_text_head_starts_as_the_better_of_its_words_and_its_probe(
     relvit, scenes, tmp_path, monkeypatch, spoiled, other
 ):
-    def fitted_to_val(classifier, table, settings):
+    def fitted_to_val(classifier, table, settings, tokens):
         rows = tuple(replace(row, split="train") for row in table.rows("val"))
-        fit_probe(classifier, replace(table, records=rows), settings)
+        fit_probe(classifier, replace(table, records=rows), settings, tokens)
         kernel = classifier.scorer.dense.kernel
         kernel.assign(kernel * (-1 if spoiled else 1))
 

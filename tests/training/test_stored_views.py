@@ -3,16 +3,19 @@
 import json
 import shutil
 from collections import namedtuple
+from dataclasses import replace
 
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import relvit_keras as rk
 from relvit_keras.data.images.decoding import open_image
 from relvit_keras.data.stores.features import distinct_images
-from relvit_keras.data.stores.views import Augmentation, Draw, ViewStore
+from relvit_keras.data.stores.views import WHOLE, Augmentation, Draw, ViewStore
 from relvit_keras.models.backbone import FrozenBlocks
+from relvit_keras.tasks.probe import fit_probe
 from relvit_keras.training import RunRecorder, storing
 from tests.backbones.checkpoints import save_checkpoint, transformers_tokens
 from tests.helpers import assert_same_checkpoint, to_numpy, train
@@ -58,10 +61,27 @@ def first_batch(scenes, dinov2, folder, may_store=True, kind=None, **given):
         return next(iter(batches))[0]["image"].numpy(), experiment.settings.stored_views
 
 
+def fill(backbone, table, draws, counts=None):
+    store = ViewStore(FrozenBlocks(backbone), table, AUGMENTATION)
+    return store.filled({"train": draws}, ([] if counts is None else counts).append)["train"]
+
+
+@pytest.mark.parametrize("kind", ["image", "view"])
+def test_every_second_copy_is_mirrored_unless_that_is_skipped(kind):
+    ramp = Image.fromarray(np.tile(np.arange(60, 180, dtype=np.uint8), (90, 1))).convert("RGB")
+
+    def rises(augmentation):
+        copies = [augmentation.apply(Draw(kind, number), ramp, "ab") for number in range(4)]
+        return [copy[:, 0].mean() < copy[:, -1].mean() for copy in copies]
+
+    assert rises(AUGMENTATION) == [True, False, True, False]
+    assert rises(replace(AUGMENTATION, skip=("flip",))) == [True] * 4
+
+
 def test_the_stored_tokens_lead_to_what_transformers_gives(scenes, dinov2, cache):
     table, backbone = rk.data.load_table(scenes), rk.backbones.from_preset(dinov2[0], 32, 1)
-    draws = [Draw("whole"), Draw("image", 0), Draw("image", 1), Draw("view", 0)]
-    stored = ViewStore(FrozenBlocks(backbone), table, ["train"], AUGMENTATION).filled(draws)
+    draws = [WHOLE, Draw("image", 1), Draw("image", 2), Draw("view", 0)]
+    stored = fill(backbone, table, draws)
     content, path = list(distinct_images(table, ["train"])[0].items())[-1]
     picture = open_image(path)
     pixels = np.float32([AUGMENTATION.apply(draw, picture, content) for draw in draws])
@@ -84,7 +104,7 @@ def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags,
     best = max(logs["val_map"] for logs in history)
     assert run.evaluate()["val"]["map"] == pytest.approx(best, abs=1)
     size = relvit("check", scenes, *flags, "--json")["stored_views"]
-    assert size == {"views": 4, "bytes": (60 * 8 + 12) * 16 * 16 * 2, "fits": True}
+    assert size == {"views": 4, "bytes": (48 * 8 + 12) * 16 * 16 * 2, "fits": True}
     assert relvit("check", scenes, *flags, "--stored-views", 0, "--json")["stored_views"] is None
 
 
@@ -112,12 +132,35 @@ def test_resuming_is_exact_though_the_store_is_damaged(
     assert "began with stored_views 4, not 0" in relvit(*command, "--stored-views", 0, status=1)
 
 
-def test_seeds_share_a_store(scenes, dinov2, cache, tmp_path):
-    first, _ = first_batch(scenes, dinov2, tmp_path / "run", seed=0)
-    written = {path: path.stat().st_mtime_ns for path in cache.glob("*/image-*/*")}
-    second, _ = first_batch(scenes, dinov2, tmp_path / "run", seed=1)
-    assert first.shape == (16, 17, 16) and not np.array_equal(first, second)
-    assert {path: path.stat().st_mtime_ns for path in cache.glob("*/image-*/*")} == written
+@pytest.mark.slow_on("jax", "torch")
+def test_another_seed_adds_only_the_images_that_the_first_held_out(scenes, dinov2, cache):
+    backbone, counts = rk.backbones.from_preset(dinov2[0], 32, 2), []
+    first, second = (rk.data.load_table(scenes, seed=seed) for seed in (0, 1))
+    images = [{row.image for row in table.rows("train")} for table in (first, second)]
+
+    def tokens(table):
+        (stored,) = fill(backbone, table, [Draw("image", 1)], counts).images
+        return [stored[row.image].copy() for row in table.rows("train")]
+
+    tokens(first)
+    added = tokens(second)
+    shutil.rmtree(cache)
+    np.testing.assert_array_equal(added, tokens(second))
+    assert counts == [len(images[0]), len(images[1] - images[0]), len(images[1])]
+    assert counts[1]
+
+
+def test_the_probe_on_stored_tokens_is_that_on_pixels(scenes, dinov2, cache):
+    table, backbone = rk.data.load_table(scenes), rk.backbones.from_preset(dinov2[0], 32, 1)
+    settings = rk.training.Settings(image_size=32, framing="crop").for_table(table)
+    store = ViewStore(FrozenBlocks(backbone), table, AUGMENTATION)
+    stored = store.filled({"train": [WHOLE], "val": [WHOLE]}, lambda _: None)["train"]
+    kernels = []
+    for tokens in (None, stored.whole):
+        model = rk.models.InteractionClassifier(backbone, table.labels)
+        fit_probe(model, table, settings, tokens)
+        kernels.append(model.scorer.dense.kernel.numpy())
+    np.testing.assert_allclose(*kernels, atol=np.abs(kernels[0]).max() / 50)
 
 
 class Subclass(rk.models.InteractionClassifier):
@@ -159,9 +202,8 @@ def test_tokens_past_half_precision_are_refused(scenes, dinov2, cache):
     backbone = rk.backbones.from_preset(dinov2[0], 32, 1)
     token = backbone.extractor.embeddings.cls_token
     token.assign(keras.ops.ones_like(token) * 1e5)
-    store = ViewStore(FrozenBlocks(backbone), rk.data.load_table(scenes), ["test"], AUGMENTATION)
     with pytest.raises(rk.InputError, match="--stored-views 0"):
-        store.filled([Draw("whole")])
+        fill(backbone, rk.data.load_table(scenes), [WHOLE])
 
 
 def test_a_question_model_reads_its_image_unchanged(question_scenes, dinov2, cache, tmp_path):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,9 +125,17 @@ def weights_digest(weights: Iterable["keras.Variable"], prefix: bytes = b"") -> 
     return digest.digest()
 
 
-def lacking_batches(rows: CheckedRows) -> set[int]:
-    """The first row of each. Computed again among the same rows, a row comes out the same."""
-    return {row - row % BATCH_SIZE for row in rows.lacking()}
+def in_full_batches(model: "keras.Model") -> Callable[[Sequence[NDArray[Any]]], NDArray[Any]]:
+    """Predicts for up to `BATCH_SIZE` rows. With one shape, no row's output depends on the rest."""
+    from relvit_keras import backend
+
+    predict = backend.devices.local_predictor(model)
+
+    def outputs(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        batch = np.resize(np.asarray(rows, np.float32), (BATCH_SIZE, *rows[0].shape))
+        return np.asarray(predict(batch))[: len(rows)]
+
+    return outputs
 
 
 def _fill(
@@ -136,6 +144,8 @@ def _fill(
     from relvit_keras import backend
 
     predict, rows = backend.devices.local_predictor(backbone), CheckedRows(folder, len(images))
-    for start in progress(sorted(lacking_batches(rows)), "Storing features"):
+    # Whole batches: computed again among the same rows, a row comes out the same.
+    starts = sorted({row - row % BATCH_SIZE for row in rows.lacking()})
+    for start in progress(starts, "Storing features"):
         pixels = prepare_images(images[start : start + BATCH_SIZE], image_size, framing)
         rows.write(start, np.asarray(predict(pixels), np.float32))

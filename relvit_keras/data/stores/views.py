@@ -1,7 +1,8 @@
 """The frozen blocks' output for a fixed set of views of each image, in half precision."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +22,11 @@ from relvit_keras.data.stores.features import (
     BATCH_SIZE,
     FeatureStore,
     distinct_images,
-    lacking_batches,
+    in_full_batches,
     plain_config,
     weights_digest,
 )
-from relvit_keras.data.tables.records import Table
+from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
 from relvit_keras.progress import progress
 
@@ -37,13 +38,15 @@ class Draw(NamedTuple):
     """One way to see each image, fixed by the image's content and so the same for every seed.
 
     Attributes:
-        kind: `"whole"` is as in evaluation, `"image"` as the task's loss sees it in training, and
-            `"view"` as the auxiliary losses do.
+        kind: `"image"` is as the task's loss sees it, and `"view"` as the auxiliary losses do.
         number: Tells the draws of one kind apart.
     """
 
-    kind: Literal["whole", "image", "view"]
-    number: int = 0
+    kind: Literal["image", "view"]
+    number: int
+
+
+WHOLE = Draw("image", 0)  # Not augmented, so validation and the probe read it too.
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,15 @@ class Augmentation:
     jitter: bool
 
     def apply(self, draw: Draw, picture: Image.Image, content: str) -> NDArray[Any]:
-        seed = (int(content, 16), draw.number, int(draw.kind == "view"))
+        if draw == WHOLE:
+            return prepare_image(picture, self.size, self.framing)
+        seed, skip = (int(content, 16), draw.number, int(draw.kind == "view")), (*self.skip, "flip")
         if draw.kind == "view":
-            return random_view(picture, self.size, np.random.default_rng(seed), self.skip)
-        if draw.kind == "image":
-            return training_image(picture, self.size, seed, self.framing, self.skip, self.jitter)
-        return prepare_image(picture, self.size, self.framing)
+            pixels = random_view(picture, self.size, np.random.default_rng(seed), skip)
+        else:
+            pixels = training_image(picture, self.size, seed, self.framing, skip, self.jitter)
+        # Every second one: by chance, so few draws would often all face one way.
+        return pixels[:, ::-1] if draw.number % 2 and "flip" not in self.skip else pixels
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,11 @@ class StoredViews:
 
     images: Sequence[FeatureStore]
     views: Sequence[FeatureStore]
+
+    @property
+    def whole(self) -> FeatureStore:
+        """It has the validation images too."""
+        return self.images[WHOLE.number]
 
     def image(self, path: str, turn: int) -> NDArray[Any]:
         return self.images[turn % len(self.images)][path]
@@ -78,61 +89,79 @@ class StoredViews:
 
 
 class ViewStore:
-    """A file for each draw, so that runs which need other draws share those that they both do."""
+    """A file for each draw, with a row for each training or validation image.
 
-    def __init__(
-        self, frozen: Any, table: Table, splits: Sequence[str], augmentation: Augmentation
-    ) -> None:
+    A run fills only the rows that it needs. So a seed that holds out other images, or a variant
+    with other draws, adds to the same store.
+    """
+
+    def __init__(self, frozen: Any, table: Table, augmentation: Augmentation) -> None:
         """`frozen` is a `FrozenBlocks`."""
-        self._frozen, self._augmentation = frozen, augmentation
-        distinct, self._rows = distinct_images(table, splits)
+        self._frozen, self._table, self._augmentation = frozen, table, augmentation
+        distinct, self._rows = distinct_images(table, [TRAIN, *[VAL] * bool(table.val_split)])
         self._images = list(distinct.items())
         parts = [_FORMAT_VERSION, repr(augmentation), list(distinct), plain_config(frozen)]
         digest = weights_digest(frozen.frozen_weights(), json.dumps(parts).encode())
         self.folder = cache_path("views") / digest.hex()[:24]
 
-    def unwritten_images(self, draws: Sequence[Draw]) -> int:
-        return len(self._images) * sum(not self._path(draw).exists() for draw in draws)
-
-    def filled(self, draws: Sequence[Draw]) -> StoredViews:
-        """Computes what is lacking or damaged."""
-        for draw in draws:
-            self._path(draw).parent.mkdir(parents=True, exist_ok=True)
+    def filled(
+        self, draws: Mapping[str, Sequence[Draw]], require_room: Callable[[int], None]
+    ) -> dict[str, StoredViews]:
+        """Computes what is lacking or damaged of each split's draws, if there is room for it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
-            self._fill(draws)
-        stores = {draw: FeatureStore(self._path(draw), self._rows) for draw in draws}
+            lacking = self._lacking(draws)
+            require_room(len(lacking))
+            self._fill(lacking)
+        return {split: self._opened(own) for split, own in draws.items()}
+
+    def _opened(self, draws: Sequence[Draw]) -> StoredViews:
+        stores = {
+            draw: FeatureStore(self._folder_of(draw) / FEATURES, self._rows) for draw in draws
+        }
         return StoredViews(
-            [store for draw, store in stores.items() if draw.kind != "view"],
+            [store for draw, store in stores.items() if draw.kind == "image"],
             [store for draw, store in stores.items() if draw.kind == "view"],
         )
 
-    def _path(self, draw: Draw) -> Path:
-        return self.folder / f"{draw.kind}-{draw.number}" / FEATURES
+    def _folder_of(self, draw: Draw) -> Path:
+        return self.folder / f"{draw.kind}-{draw.number}"
 
-    def _fill(self, draws: Sequence[Draw]) -> None:
-        from relvit_keras import backend
+    def _file(self, draw: Draw) -> CheckedRows:
+        self._folder_of(draw).mkdir(exist_ok=True)
+        return CheckedRows(self._folder_of(draw), len(self._images))
 
-        predict = backend.devices.local_predictor(self._frozen)
-        files = {draw: CheckedRows(self._path(draw).parent, len(self._images)) for draw in draws}
-        lacking = {draw: lacking_batches(rows) for draw, rows in files.items()}
+    def _lacking(self, draws: Mapping[str, Sequence[Draw]]) -> list[tuple[int, Draw]]:
+        """Rows and their draws, with those of one image together."""
+        needed: dict[Draw, set[int]] = defaultdict(set)
+        for split, own in draws.items():
+            for draw in own:
+                needed[draw] |= {self._rows[row.image] for row in self._table.rows(split)}
+        return sorted(
+            (row, draw)
+            for draw, rows in needed.items()
+            for row in rows.intersection(self._file(draw).lacking())
+        )
+
+    def _fill(self, lacking: Sequence[tuple[int, Draw]]) -> None:
+        predict = in_full_batches(self._frozen)
         with ThreadPoolExecutor() as pool:
-            for start in progress(sorted(set().union(*lacking.values())), "Storing views"):
-                needed = [draw for draw in draws if start in lacking[draw]]
-                images = self._images[start : start + BATCH_SIZE]
-                drawn = list(pool.map(partial(self._drawn, needed), images))
-                for draw, pixels in zip(needed, zip(*drawn, strict=True), strict=True):
-                    # The last batch is filled up, so that there is one shape to compile for.
-                    batch = np.resize(np.float32(pixels), (BATCH_SIZE, *pixels[0].shape))
-                    files[draw].write(start, _halved(predict(batch))[: len(images)])
+            for start in progress(range(0, len(lacking), BATCH_SIZE), "Storing views"):
+                batch = lacking[start : start + BATCH_SIZE]
+                rows = list({row for row, _ in batch})
+                paths = [self._images[row][1] for row in rows]
+                pictures = dict(zip(rows, pool.map(open_image, paths), strict=True))
+                pixels = list(pool.map(partial(self._drawn, pictures), batch))
+                for (row, draw), tokens in zip(batch, _halved(predict(pixels)), strict=True):
+                    self._file(draw).write(row, tokens[None])
 
-    def _drawn(self, draws: Sequence[Draw], image: tuple[str, str]) -> list[NDArray[Any]]:
-        content, path = image
-        picture = open_image(path)
-        return [self._augmentation.apply(draw, picture, content) for draw in draws]
+    def _drawn(self, pictures: Mapping[int, Image.Image], one: tuple[int, Draw]) -> NDArray[Any]:
+        row, draw = one
+        return self._augmentation.apply(draw, pictures[row], self._images[row][0])
 
 
-def _halved(tokens: Any) -> NDArray[Any]:
-    if not np.abs(tokens := np.asarray(tokens)).max() <= np.finfo(DTYPE).max:
+def _halved(tokens: NDArray[Any]) -> NDArray[Any]:
+    if not np.abs(tokens).max() <= np.finfo(DTYPE).max:
         raise InputError(
             "the frozen blocks' output doesn't fit half precision, so it needs --stored-views 0"
         )
