@@ -74,6 +74,13 @@ def test_an_owners_entries_comments_and_paths_are_kept(tmp_path):
     assert config.read_text().startswith(start) and config.read_text().endswith("# The end }\n")
 
 
+def test_an_entry_in_a_bucket_says_nothing_of_where_the_local_models_are(tmp_path):
+    config = tmp_path / "models.config"
+    config.write_text(f"model_config_list {{ {entry('photos', 'gs://bucket/photos')} }}")
+    add(tmp_path / "photos"), add(tmp_path / "birds")
+    assert listed(config) == [("photos", "gs://bucket/photos"), ("birds", "/models/birds")]
+
+
 def test_exports_side_by_side_are_all_listed(tmp_path):
     names = [f"model-{number}" for number in range(8)]
     with ThreadPoolExecutor(8) as pool:

@@ -44,17 +44,18 @@ def enlist(folder: Path) -> None:
 def _enlist(name: str, file: Path) -> list[str]:
     text = file.read_text(encoding="utf-8-sig") if file.exists() else ""
     entries = _parse(text).model_config_list.config
-    paths = {entry.name: PurePosixPath(entry.base_path) for entry in entries}
+    served = {entry.name: entry.base_path for entry in entries}
+    paths = [PurePosixPath(path) for path in served.values() if path.startswith("/")]  # No buckets.
     # A server outside Docker has the repository elsewhere, which its other models tell.
-    roots = (path.parent for path in paths.values() if file.with_name(path.name or CONFIG).is_dir())
+    roots = (path.parent for path in paths if file.with_name(path.name or CONFIG).is_dir())
     root, problems = next(roots, _MOUNT), []
-    if name in paths and paths[name].name != name:
-        problems.append(f"{name} is not served: {file} gives that name to {paths[name]}")
-    elif name not in (path.name for path in paths.values()):
+    if name in served and PurePosixPath(served[name]).name != name:
+        problems.append(f"{name} is not served: {file} gives that name to {served[name]}")
+    elif name not in (*served, *(path.name for path in paths)):
         with replacing(file) as partial:
             partial.write_text(_with_entry(text, name, root / name), encoding="utf-8")
         _log.info(f"Added {name} to {file}")
-    here = [path.name for path in paths.values() if path.parent == root]
+    here = [path.name for path in paths if path.parent == root]
     if absent := [other for other in here if not numbers_in(file.with_name(other))]:
         problems.append(
             f"TF Serving will wait for ever for {some_of(absent)}, which {file} names but which "
