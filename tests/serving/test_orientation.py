@@ -18,6 +18,7 @@ ORIENTATIONS = range(1, 9)
 BLOTCHES = np.random.default_rng(0).integers(0, 256, (5, 4, 3), np.uint8)
 PICTURE = Image.fromarray(BLOTCHES).resize((45, 30))  # An odd margin, which a flip moves.
 PLAIN = encoded(PICTURE, "JPEG")
+ENTRY_OF_SIX = struct.pack(">HHIH2x", 0x0112, 3, 1, 6)
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +74,14 @@ def test_each_orientation_gives_the_pixels_that_training_saw(decode):
         ([exif(2**16 + 6, kind=4)], 1),
         ([exif(6, start=2**32 - 1)], 1),
         ([exif(6).replace(b"MM", b"XX")], 1),
+        ([segment(b"Exif\0\0" + exif(6)[4:])], 6),
+        ([exif(3).replace(struct.pack(">HHII", 0x010F, 2, 6, 0), ENTRY_OF_SIX)], 6),
+        ([exif(6).replace(ENTRY_OF_SIX, struct.pack(">HHIHH", 0x0112, 3, 2, 6, 1))], 6),
+        ([xmp('tiff:Orientation="6"').replace("é".encode(), "éé".encode("latin-1"))], 6),
     ],
     ids=[
         "late", "thumbnail", "twice", "xmp", "xmp-element", "both", "other-xmp", "zero", "nine",
-        "huge", "outside", "no-tiff",
+        "huge", "outside", "no-tiff", "two-prefixes", "two-entries", "two-values", "latin-1",
     ],
 )  # fmt: skip
 def test_finds_the_tag_that_training_finds(decode, parts, orientation):
@@ -104,6 +109,10 @@ def test_what_the_client_sends_is_upright_whether_or_not_a_tag_is_read(decode, t
     ignoring = [rk.data.prepare_image(np.asarray(Image.open(io.BytesIO(x))), 12) for x in sent]
     np.testing.assert_allclose(decode(sent), expected, atol=0.02)
     np.testing.assert_allclose(ignoring, expected, atol=0.02)
+
+    (tagged,) = image_batches(paths, 32, reads_exif=True)
+    assert tagged[:8] == [path.read_bytes() for path in paths[:8]]
+    np.testing.assert_allclose(decode(tagged), expected, atol=0.02)
 
 
 def test_a_posted_jpeg_in_each_orientation_scores_as_in_the_run(photo_run, server, tmp_path):

@@ -131,7 +131,8 @@ class Client:
 
     def embed(self, images: Images) -> NDArray[np.float32]:
         """Each image's pooled features, (images, C)."""
-        rows = [reply["embedding"] for reply in self._replies(EMBED, make_queries(images), {})]
+        replies = self._replies(EMBED, make_queries(images), {}, {"reads_exif": False})
+        rows = [reply["embedding"] for reply in replies]
         return np.concatenate(rows or [np.empty((0, 0))], dtype=np.float32)
 
     def close(self) -> None:
@@ -168,7 +169,7 @@ class Client:
     ) -> list[dict[str, Any]]:
         results = queries.blank_results()
         waiting = iter(results)
-        replies = self._replies(signature, queries, tensors, with_images=bool(card["image"]))
+        replies = self._replies(signature, queries, tensors, card["image"])
         for reply in replies:
             for row, (labels, scores) in enumerate(
                 zip(reply["labels"], reply["scores"], strict=True)
@@ -183,15 +184,20 @@ class Client:
         return results
 
     def _replies(
-        self, signature: str, queries: Queries, tensors: Tensors, with_images: bool = True
+        self,
+        signature: str,
+        queries: Queries,
+        tensors: Tensors,
+        image_card: Mapping[str, Any] | None,
     ) -> Iterator[Tensors]:
-        if not with_images:
+        if not image_card:
             for start in range(0, len(queries.images), self._batch_size):
                 rows = slice(start, start + self._batch_size)
                 yield self._connection.call(signature, {k: v[rows] for k, v in tensors.items()})
             return
         start = 0
-        for batch in image_batches(queries.images, self._batch_size):
+        reads_exif = image_card.get("reads_exif", False)
+        for batch in image_batches(queries.images, self._batch_size, reads_exif):
             rows = slice(start, start + len(batch))
             request = {name: array[rows] for name, array in tensors.items()}
             request["image_bytes"] = np.array(batch, object)

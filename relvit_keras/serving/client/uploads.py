@@ -22,10 +22,12 @@ _REQUEST_BYTES = 2**25  # A photo that had to be turned can take 20 MB as a PNG.
 _ORIENTATION_ENTRY = re.compile(rb"\x01\x12\x00[\x03\x04]|\x12\x01[\x03\x04]\x00")
 
 
-def image_batches(images: Sequence[ImageLike], batch_size: int) -> Iterator[list[bytes]]:
+def image_batches(
+    images: Sequence[ImageLike], batch_size: int, reads_exif: bool = False
+) -> Iterator[list[bytes]]:
     batch: list[bytes] = []
     for image in images:
-        batch.append(_encode(image))
+        batch.append(_encode(image, reads_exif))
         if len(batch) == batch_size or sum(map(len, batch)) > _REQUEST_BYTES:
             yield batch
             batch = []
@@ -33,27 +35,26 @@ def image_batches(images: Sequence[ImageLike], batch_size: int) -> Iterator[list
         yield batch
 
 
-def _encode(image: ImageLike) -> bytes:
-    """The file as it is, if the graph would see what training saw; else that, with no loss.
-
-    A photo is turned here and sent with no tag, so it is right whether or not the export reads one.
-    """
+def _encode(image: ImageLike, reads_exif: bool) -> bytes:
+    """The file as it is, if the graph would see what training saw; else that, with no loss."""
     if isinstance(image, str | os.PathLike):
         # `open_image` names any fault.
         with suppress(Exception), open(image, "rb") as stream, opened(stream) as picture:
             is_plain = picture.mode in ("RGB", "RGBA", "L") and "transparency" not in picture.info
-            if picture.format in ("JPEG", "MPO", "PNG") and is_plain and _is_upright(picture):
+            is_read = picture.format in ("JPEG", "MPO", "PNG") and is_plain
+            if is_read and _ends_upright(picture, reads_exif and picture.format != "PNG"):
                 return Path(image).read_bytes()
     file = io.BytesIO()
     open_image(image).save(file, "PNG", compress_level=1, icc_profile=None, exif=b"")
     return file.getvalue()
 
 
-def _is_upright(picture: Image.Image) -> bool:
+def _ends_upright(picture: Image.Image, graph_turns_it: bool) -> bool:
+    has_entry = bool(_ORIENTATION_ENTRY.search(picture.info.get("exif", b"")))
     if (orientation := picture.getexif().get(ExifTags.Base.Orientation)) is not None:
-        return orientation == 1
+        return orientation == 1 or (graph_turns_it and has_entry)
     # Pillow gives up at a damaged entry, and the graph may still find the tag behind it.
-    return not _ORIENTATION_ENTRY.search(picture.info.get("exif", b""))
+    return not has_entry
 
 
 def raw_questions(questions: Sequence[str], card: Mapping[str, Any]) -> Tensors:

@@ -7,7 +7,7 @@ _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _LITTLE_ENDIAN, _BIG_ENDIAN = b"II*\0", b"MM\0*"
 _ORIENTATION, _SHORT, _LONG = 0x0112, 3, 4
 _MOST_STEPS = 1000  # A photo's header has a few dozen segments.
-_XMP_TAG = r'(?s)^.*?tiff:Orientation(?:="|>)([0-9]).*$'
+_XMP_TAG = r'^\C*?tiff:Orientation(?:="|>)([0-9])\C*$'  # Any bytes: they may not be UTF-8.
 
 
 def upright(pixels: tf.Tensor, jpeg: tf.Tensor) -> tf.Tensor:
@@ -54,6 +54,7 @@ def _metadata(jpeg: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _in_exif(segment: tf.Tensor) -> tf.Tensor:
     """The values of the tag in the first directory of the TIFF file that `segment` holds, (N,)."""
+    segment = tf.strings.regex_replace(segment, r"^(Exif\x00\x00)+", r"\1")  # Some tools repeat it.
     # Padded, so that a read past the end finds a zero.
     tiff = _bytes(tf.strings.join([segment, b"\0" * (len(_EXIF) + 1)]))[len(_EXIF) :]
     size = tf.size(tiff) - len(_EXIF) - 1
@@ -74,8 +75,9 @@ def _in_exif(segment: tf.Tensor) -> tf.Tensor:
     # An entry is a tag, a type, a count and a value, of 2, 2, 4 and 4 bytes: (entries, 6).
     entries = shorts(directory + 2 + 12 * tf.range(count)[:, None] + [0, 2, 4, 6, 8, 10])
     tag, kind, _, _, short, _ = tf.unstack(entries, 6, axis=1)
-    is_found = (tag == _ORIENTATION) & ((kind == _SHORT) | (kind == _LONG))
-    is_found &= (long(entries[:, 2:4]) == 1) & (is_little | (order == _BIG_ENDIAN))
+    length = long(entries[:, 2:4])
+    is_held = ((kind == _SHORT) & (length >= 1) & (length <= 2)) | ((kind == _LONG) & (length == 1))
+    is_found = (tag == _ORIENTATION) & is_held & (is_little | (order == _BIG_ENDIAN))
     values = tf.where(kind == _SHORT, short, long(entries[:, 4:]))
     return tf.gather(values, tf.where(is_found)[:, 0])
 
