@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare a classifier's export formats.")
     parser.add_argument("run", type=Path)
     parser.add_argument("images", nargs="+", type=Path, help="JPEG or PNG files")
-    parser.add_argument("--out", type=Path, help="an export that is already here is used again")
+    parser.add_argument("--out", type=Path, help="keep the exports here, and use those that are")
     parser.add_argument("--threads", type=int, default=1, help="for each runtime (default: 1)")
     arguments = parser.parse_args()
     threads = arguments.threads
@@ -66,7 +67,8 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # With it, TensorFlow 2.22 can take seconds to convolve one image. The server's 2.20 does not.
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
-    out = arguments.out or Path("exports", f"{arguments.run.resolve().name}-formats")
+    temporary = TemporaryDirectory()
+    out = arguments.out or Path(temporary.name)
 
     run = rk.load_run(arguments.run)
     results = run.predict(arguments.images, top=len(run.labels))

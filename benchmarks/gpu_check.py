@@ -30,10 +30,12 @@ def checks(has_tensorflow: bool, has_baseline: bool) -> list[list[str]]:
         ["benchmarks/capsule_step.py"],
         ["benchmarks/many_classes.py"],
     ]
-    if has_baseline:
-        only = [] if has_tensorflow else ["--only", "steps"]
-        found += [["benchmarks/relvit_step.py"], ["benchmarks/default_job.py", *only]]
-    return found
+    if has_tensorflow:
+        found.append(["-m", "pytest", "-q", "-k", "verify", "tests/serving/test_runs.py"])
+    if not has_baseline:
+        return [*found, ["benchmarks/relvit_step.py", "--alone"]]
+    only = [] if has_tensorflow else ["--only", "steps"]
+    return [*found, ["benchmarks/relvit_step.py"], ["benchmarks/default_job.py", *only]]
 
 
 def passes(arguments: list[str], environment: dict[str, str], quietly: bool = False) -> bool:
@@ -47,10 +49,12 @@ def main() -> None:
         sys.exit("There is no nvidia-smi, so this machine has no NVIDIA GPU, or no driver for it.")
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     print(card := subprocess.run(query, capture_output=True, text=True).stdout.strip(), flush=True)
+    if not all(map(find_spec, ("pytest", "torch", "transformers"))):
+        sys.exit("The tests need the dev extra and PyTorch: see docs/performance.md#on-a-gpu.")
     seeing = [name for name in BACKENDS if passes(["-c", _SEES_A_GPU[name]], {}, quietly=True)]
     if not seeing:
         sys.exit(f"No backend sees the GPU, of {', '.join(BACKENDS)}. See docs/install.md.")
-    has_baseline = "torch" in seeing and bool(find_spec("transformers"))
+    has_baseline = "torch" in seeing
     rows = []
     for backend in seeing:
         for arguments in checks("tensorflow" in BACKENDS, has_baseline):
@@ -64,7 +68,7 @@ def main() -> None:
             rows.append([backend, " ".join(arguments), verdict, round(time.perf_counter() - start)])
     print(card, tabulate(rows, ["backend", "python", "result", "seconds"]), sep="\n")
     if not has_baseline:
-        print("The races against PyTorch were left out: they need it on the GPU, and transformers.")
+        print("PyTorch does not see the GPU, so nothing was compared with it.")
     sys.exit(any("FAILED" in row for row in rows))
 
 

@@ -1,6 +1,6 @@
 """Time RelViT's reference step through `fit`, beside the same step in eager PyTorch.
 
-python benchmarks/relvit_step.py [--all] [--concepts] [--json]
+python benchmarks/relvit_step.py [--all] [--alone] [--concepts] [--json]
 
 The step is PVTv2-b2 at 224 px, batch 4, 600 concepts, queues of 10, relvit+esvit, symmetric, in
 float32. On a GPU it is also timed with a batch of 16 in bfloat16.
@@ -29,6 +29,7 @@ from tabulate import tabulate
 
 Contender = tuple[str, bool | str]  # A backend, and `jit_compile`.
 DEFAULTS = (DEFAULT_BACKEND, "auto")
+_SUFFIXES = {"auto": ", defaults", True: ", jit on", False: ", jit off"}
 
 
 def race(job: Job, contenders: list[Contender], rounds: int) -> Iterator[dict[str, Any]]:
@@ -44,16 +45,24 @@ def race(job: Job, contenders: list[Contender], rounds: int) -> Iterator[dict[st
                 theirs, ours = alternate([baseline, package], rounds, steps)
                 if not index:
                     yield result("PyTorch baseline", job, baseline, theirs, theirs)
-                name = backend + {"auto": ", defaults", True: ", jit on", False: ", jit off"}[jit]
-                yield result(name, job, package, ours, theirs)
+                yield result(backend + _SUFFIXES[jit], job, package, ours, theirs)
 
 
-def result(name: str, job: Job, runner: Runner, seconds: float, other: float) -> dict[str, Any]:
+def alone(job: Job, contenders: list[Contender], rounds: int) -> Iterator[dict[str, Any]]:
+    for backend, jit in contenders:
+        with Runner(backend, "_keras_step.reference", job, jit) as package:
+            (seconds,) = alternate([package], rounds, 20 if "gpu" in package.facts() else 4)
+            yield result(backend + _SUFFIXES[jit], job, package, seconds, None)
+
+
+def result(
+    name: str, job: Job, runner: Runner, seconds: float, other: float | None
+) -> dict[str, Any]:
     return runner.facts() | {
         "name": name + f", batch {job.batch_size} in bfloat16" * job.bfloat16,
         "seconds": seconds,
         "gflop_per_second": GFLOP_PER_ROW * job.batch_size / seconds,
-        "speedup": other / seconds,
+        "speedup": other and other / seconds,
         "losses": runner.losses,
     }
 
@@ -77,7 +86,7 @@ def as_text(results: list[dict[str, Any]]) -> str:
             "": found["name"],
             "s a step": f"{found['seconds']:.3f}",
             "GFLOP/s": f"{found['gflop_per_second']:.0f}",
-            "speed-up": f"{found['speedup']:.2f}",
+            "speed-up": found["speedup"] and f"{found['speedup']:.2f}",
             "warm-up, s": f"{found['warm_up_seconds']:.0f}",
             "peak, GB": f"{found['peak_bytes'] / 1e9:.2f}",
             "dictionary, MB": f"{found['dictionary_bytes'] / 1e6:.0f}",
@@ -90,6 +99,7 @@ def as_text(results: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time RelViT's step beside eager PyTorch's.")
     parser.add_argument("--all", action="store_true", help="every backend, with and without XLA")
+    parser.add_argument("--alone", action="store_true", help="without PyTorch's step beside it")
     parser.add_argument("--concepts", action="store_true", help="also 60 beside 6,000; needs 14 GB")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each one takes")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
@@ -100,12 +110,14 @@ def main() -> None:
         contenders += [(backend, jit) for backend in BACKENDS for jit in (True, False)]
     with TemporaryDirectory() as folder:
         job = Job(Path(folder))
-        results = list(race(job, contenders, arguments.rounds))
-        if gpu := results[0].get("gpu"):
-            results += race(
-                replace(job, batch_size=16, bfloat16=True), contenders, arguments.rounds
-            )
-        summary = {"hardware": gpu or processor(), "speedup_over_pytorch": results[1]["speedup"]}
+        measure = alone if arguments.alone else race
+        results = list(measure(job, contenders, arguments.rounds))
+        summary = {"hardware": results[0].get("gpu") or processor()}
+        if not arguments.alone:
+            summary["speedup_over_pytorch"] = results[1]["speedup"]
+        if "gpu" in results[0]:
+            larger = replace(job, batch_size=16, bfloat16=True)
+            results += measure(larger, contenders, arguments.rounds)
         print(summary["hardware"], as_text(results), sep="\n", flush=True)
         if arguments.concepts:
             summary["concept_growth"] = concept_growth(job, arguments.rounds)
