@@ -276,7 +276,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
     _add_settings_under_headings(compare, *_COMPARED)
 
-    export = command("export", "Write a run as the next version of a TF Serving model.")
+    export = command("export", "Export a run's model as a SavedModel, or for ONNX or LiteRT.")
     export.add_argument("run", metavar="RUN", help=run_help)
     export.add_argument(
         "--to",
