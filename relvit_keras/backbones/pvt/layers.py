@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import keras
 from keras import layers, ops
 
 from relvit_keras import backend
@@ -10,7 +9,7 @@ from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backbones.pvt.attention import ReducedAttention
 from relvit_keras.backbones.pvt.depthwise import Depthwise3x3, convolve, pad
 from relvit_keras.backbones.pvt.parts import LayerNorm, build_all, conv, dense
-from relvit_keras.layers.arithmetic import project
+from relvit_keras.layers.arithmetic import gelu, project
 
 
 class PatchEmbedding(layers.Layer):
@@ -58,10 +57,7 @@ def _feed_forward(x: Tensor, biases: Tensor, widen: Tensor, mix: Tensor, narrow:
 
 @backend.fused
 def _activate_and_project(x: Tensor, biases: Tensor, kernel: Tensor) -> Tensor:
-    x = x + biases
-    if backend.compiling_for_cpu() and keras.backend.standardize_dtype(x.dtype) == "float32":
-        return project(x * (0.5 + 0.5 * ops.erf(x * 0.5**0.5)), kernel)  # Keras's `erfc` is slower.
-    return project(ops.gelu(x, approximate=False), kernel)
+    return project(gelu(x + biases), kernel)
 
 
 class Block(layers.Layer):
