@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from relvit_keras.cli.main import main
 
@@ -22,6 +23,9 @@ gc.set_threshold(100_000)  # As in the commands.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# Hypothesis would search every imported module for constants, which takes up to a minute and makes
+# its examples depend on which tests were collected.
+providers._get_local_constants = lambda: providers._local_constants
 
 # What is built from `keras.ops` runs on every backend. The rest needs only one.
 EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
