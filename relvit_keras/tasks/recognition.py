@@ -155,7 +155,7 @@ class Recognition(Task):
         return bool(kind_of(model, self.name).class_name and model.head == "text")
 
     def probe(
-        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None
+        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None = None
     ) -> AbstractContextManager[Callable[[], None]] | None:
         from relvit_keras.tasks.probe import probed
 

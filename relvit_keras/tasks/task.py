@@ -135,7 +135,7 @@ class Task(ABC):
         return False
 
     def probe(
-        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None
+        self, model: Any, table: Table, settings: Filled, tokens: FeatureStore | None = None
     ) -> AbstractContextManager[Callable[[], None]] | None:
         """A block in which the head is fitted to the frozen backbone, if it is to start so.
 
