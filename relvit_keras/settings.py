@@ -288,7 +288,7 @@ class Settings:
     stored_views: int | None = setting(
         None, "Run the backbone's frozen blocks only once, on N augmented copies of each image, "
         "and keep their output on disk. 0 turns this off, so that every epoch augments anew.",
-        unset="usually 8, where it saves time and fits the disk",
+        unset="4, or a fifth of the epochs if that is more, where it saves time and fits the disk",
         check=_require_pairs, resume="kept", earlier=0,
     )
     dtype: str = setting(

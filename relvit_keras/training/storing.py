@@ -13,14 +13,14 @@ from relvit_keras.errors import InputError
 from relvit_keras.tasks.lookup import task_of
 
 _log = logging.getLogger(__name__)
-_LEAST_VIEWS, _USUAL_VIEWS, _EPOCHS_A_VIEW = 4, 8, 5
+_LEAST_VIEWS, _EPOCHS_A_VIEW = 4, 5
 _SHARE_OF_DISK = 0.5  # Of what is free.
 
 
 def views_that_pay(settings: Filled) -> int:
-    """At most half the epochs, so that storing halves the frozen blocks' work."""
-    count = min(max(_USUAL_VIEWS, settings.epochs // _EPOCHS_A_VIEW), settings.epochs // 2)
-    return count if count >= _LEAST_VIEWS else 0
+    """None pay in a run so short that storing would take half as long as the blocks do in it."""
+    count = max(_LEAST_VIEWS, settings.epochs // _EPOCHS_A_VIEW)
+    return count if settings.epochs >= 2 * count else 0
 
 
 def fits_the_disk(size: int) -> bool:
@@ -73,5 +73,5 @@ def store_views(
 def _draws(table: Table, settings: Filled, count: int) -> dict[str, list[Draw]]:
     """Those that each split needs."""
     images = [Draw("image", n) for n in range(count if task_of(table).augments_image else 1)]
-    views = [Draw("view", n) for n in range(0 if settings.aux == "none" else max(2, count // 2))]
+    views = [Draw("view", n) for n in range(0 if settings.aux == "none" else count)]
     return {TRAIN: images + views} | ({VAL: [WHOLE]} if table.val_split else {})

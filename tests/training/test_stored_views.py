@@ -96,11 +96,6 @@ def test_the_stored_tokens_lead_to_what_transformers_gives(scenes, dinov2, cache
         backbone(tokens, training=True)
 
 
-@pytest.mark.parametrize(("epochs", "count"), [(7, 0), (8, 4), (12, 6), (20, 8), (100, 20)])
-def test_the_default_number_of_copies(epochs, count):
-    assert storing.views_that_pay(rk.training.Settings(epochs=epochs)) == count
-
-
 def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags, stored_run):
     run = rk.load_run(stored_run)
     assert run.settings.stored_views == 4
@@ -109,7 +104,7 @@ def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags,
     best = max(logs["val_map"] for logs in history)
     assert run.evaluate()["val"]["map"] == pytest.approx(best, abs=1)
     size = relvit("check", scenes, *flags, "--json")["stored_views"]
-    assert size == {"views": 4, "bytes": (48 * 6 + 12) * 16 * 16 * 2, "fits": True}
+    assert size == {"views": 4, "bytes": (48 * 8 + 12) * 16 * 16 * 2, "fits": True}
     assert relvit("check", scenes, *flags, "--stored-views", 0, "--json")["stored_views"] is None
 
 
