@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,7 +22,8 @@ import psutil
 
 BACKENDS = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
 DEFAULT_BACKEND = os.environ.get("KERAS_BACKEND") or BACKENDS[0]
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS = 5  # A look at a worker takes long enough to slow the job.
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _trainer: Any = None
 
 
@@ -71,18 +72,18 @@ def require_same_losses(baseline: Runner, package: Runner, tolerance: float) -> 
 def run_command(command: Sequence[object], **environment: str) -> tuple[float, int, str]:
     """Its seconds; its peak of resident memory, with what its workers add; and its output."""
     start, peak = time.perf_counter(), 0
-    with TemporaryFile("w+") as output:
+    with TemporaryFile("w+") as output, ThreadPoolExecutor(1) as waiter:
         process = psutil.Popen(list(map(str, command)), stdout=output, env=os.environ | environment)
-        while process.poll() is None:
+        ended = waiter.submit(os.wait4, process.pid, 0)
+        while not wait([ended], _SECONDS_BETWEEN_LOOKS).done:
             with suppress(psutil.Error):  # It, or a worker, has just ended.
                 workers = (one.memory_full_info().uss for one in process.children(recursive=True))
                 peak = max(peak, process.memory_info().rss + sum(workers))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(_SECONDS_BETWEEN_LOOKS)
-        if process.returncode:
+        seconds, (_, status, usage) = time.perf_counter() - start, ended.result()
+        if status:
             sys.exit(f"{command} failed.")
         output.seek(0)
-        return time.perf_counter() - start, peak, output.read()
+        return seconds, max(peak, usage.ru_maxrss * _RSS_UNIT), output.read()
 
 
 def processor() -> str:
@@ -92,8 +93,7 @@ def processor() -> str:
 
 
 def peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
 
 
 def _start(backend: str, maker: str, arguments: Sequence[Any]) -> None:

@@ -121,7 +121,7 @@ def find_photos(given: Path | None, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the default job beside PyTorch's.")
     parser.add_argument("table", nargs="?", type=Path, help="Stanford 40's, with test rows")
-    parser.add_argument("--short", action="store_true", help="120 photos, 10 epochs, one step each")
+    parser.add_argument("--short", action="store_true", help="120 photos, 10 epochs, smaller steps")
     parser.add_argument("--only", choices=("job", "steps"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
@@ -138,8 +138,8 @@ def main() -> None:
             print(tabulate(jobs, "keys", floatfmt=".1f", intfmt=","))
             print(f"The speed-up is {summary['speedup_over_pytorch']:.2f}.\n", flush=True)
         if arguments.only != "job":
-            job = Job(folder, BATCH_SIZE, concepts=CLASSES, classes=CLASSES)
-            rounds = 1 if arguments.short else 3
+            rounds, batch_size = (1, 4) if arguments.short else (3, BATCH_SIZE)
+            job = Job(folder, batch_size, concepts=CLASSES, classes=CLASSES)
             steps = [race_step(name, replace(job, **own), rounds) for name, own in STEPS.items()]
             print(tabulate(steps, "keys", floatfmt=".2f"))
     print(hardware := (steps and steps[0]["gpu"]) or processor())
