@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
-from hypothesis.internal.conjecture import providers
+from hypothesis import given, settings, strategies
 
 from relvit_keras.cli.main import main
 
@@ -23,9 +22,8 @@ gc.set_threshold(100_000)  # As in the commands.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-# Hypothesis would search every imported module for constants, which takes up to a minute and makes
-# its examples depend on which tests were collected.
-providers._get_local_constants = lambda: providers._local_constants
+# Its first run collects garbage, which among a whole suite's objects takes most of a minute.
+given(strategies.none())(lambda nothing: None)()
 
 # What is built from `keras.ops` runs on every backend. The rest needs only one.
 EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")

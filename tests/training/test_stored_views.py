@@ -96,6 +96,11 @@ def test_the_stored_tokens_lead_to_what_transformers_gives(scenes, dinov2, cache
         backbone(tokens, training=True)
 
 
+@pytest.mark.parametrize(("epochs", "count"), [(7, 0), (8, 4), (20, 4), (100, 20)])
+def test_the_default_number_of_copies(epochs, count):
+    assert storing.views_that_pay(rk.training.Settings(epochs=epochs)) == count
+
+
 def test_a_run_stores_by_default_and_check_gives_the_size(relvit, scenes, flags, stored_run):
     run = rk.load_run(stored_run)
     assert run.settings.stored_views == 4
