@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -148,16 +149,15 @@ class ViewStore:
         with ThreadPoolExecutor() as pool:
             for start in progress(range(0, len(lacking), BATCH_SIZE), "Storing views"):
                 batch = lacking[start : start + BATCH_SIZE]
-                rows = list({row for row, _ in batch})
-                paths = [self._images[row][1] for row in rows]
-                pictures = dict(zip(rows, pool.map(open_image, paths), strict=True))
-                pixels = list(pool.map(partial(self._drawn, pictures), batch))
+                by_image = [list(own) for _, own in groupby(batch, itemgetter(0))]
+                pixels = [one for own in pool.map(self._drawn, by_image) for one in own]
                 for (row, draw), tokens in zip(batch, _halved(predict(pixels)), strict=True):
                     self._file(draw).write(row, tokens[None])
 
-    def _drawn(self, pictures: Mapping[int, Image.Image], one: tuple[int, Draw]) -> NDArray[Any]:
-        row, draw = one
-        return self._augmentation.apply(draw, pictures[row], self._images[row][0])
+    def _drawn(self, of_one_image: Sequence[tuple[int, Draw]]) -> list[NDArray[Any]]:
+        content, path = self._images[of_one_image[0][0]]
+        picture = open_image(path)
+        return [self._augmentation.apply(draw, picture, content) for _, draw in of_one_image]
 
 
 def _halved(tokens: NDArray[Any]) -> NDArray[Any]:
