@@ -22,11 +22,14 @@ gc.set_threshold(100_000)  # As in the commands.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-# Its first run collects garbage, which among a whole suite's objects takes most of a minute.
-given(strategies.none())(lambda nothing: None)()
 
 # What is built from `keras.ops` runs on every backend. The rest needs only one.
 EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
+
+
+def pytest_sessionstart():
+    # Hypothesis's first run collects garbage, which takes most of a minute late in a suite.
+    given(strategies.none())(lambda nothing: None)()
 
 
 def pytest_collection_modifyitems(items):
