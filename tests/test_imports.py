@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import relvit_keras as rk
+from relvit_keras._lazy import _PIP_NAMES
 from tests.helpers import ROOT, python
 
 CHANGES = """
@@ -52,6 +53,14 @@ def test_importing_changes_only_what_the_docs_list():
 def test_settings_runs_and_choices_load_no_backend():
     names = "classifier mcan lr-capsule lr-mcan lr-capsule lr-mcan hico gqa vqa clevr squash"
     assert python("-c", NO_BACKEND).strip() == names
+
+
+def test_an_untrained_model_needs_only_keras_and_a_backend():
+    absent = sorted(_PIP_NAMES.keys() - {"jax", "scipy"})
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    code += "import relvit_keras as rk; backbone = rk.backbones.from_preset('tiny_cnn', 8)\n"
+    code += "print(*rk.models.InteractionClassifier(backbone, ['cat', 'dog']).labels)"
+    assert python("-c", code, backend="jax").strip() == "cat dog"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from typing import Any
 
 from relvit_keras.errors import InputError
 from relvit_keras.jsonfile import read_json
-from relvit_keras.progress import SilentBar
 
 _log = logging.getLogger(__name__)
 _HUB = "hf://"
@@ -51,6 +50,8 @@ def local_copy(name: str, with_weights: bool, also: Sequence[str] = ()) -> Path:
         return Path(name).expanduser()
 
     import huggingface_hub
+
+    from relvit_keras.progress import SilentBar  # Late, as an untrained backbone needs no tqdm.
 
     model, _, revision = name.removeprefix(_HUB).partition("@")
     patterns = [*_CONFIGS, *_WEIGHTS * with_weights, *also]
