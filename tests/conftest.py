@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 EVERY_BACKEND = ("backbones", "layers", "losses", "metrics", "models")
 
 
-def pytest_sessionstart():
+def pytest_collection():
     # Hypothesis's first run collects garbage, which takes most of a minute late in a suite.
     given(strategies.none())(lambda nothing: None)()
 
