@@ -41,7 +41,7 @@ recipe = rk.recipes.Recipe(flags)
 max_steps = flags.max_steps if flags.split == "systematic" else None
 table = rk.data.load_gqa(flags.data, max_steps, val_share=flags.val_share, seed=flags.seed)
 table = recipe.checked(table)
-if "relvit" in flags.aux:
+if "relvit" in flags.aux or flags.aux_projection == "dictionary":
     allowed = Path(flags.concepts).read_text("utf-8-sig").split() if flags.concepts else None
     table = rk.data.with_question_concepts(
         table, allowed, max_concepts=flags.max_concepts, parser=flags.parser

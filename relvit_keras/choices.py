@@ -20,8 +20,6 @@ SCHEDULES = ("adaptive", "paper")
 USUAL_UPDATES = 1000
 QUEUE_SIZE = 10
 SAMPLINGS = ("most_recent", "uniform")
-TEACHER_MOMENTUM = 0.999
-TEACHER_TEMPERATURE = 0.04
 HEAD_LEARNING_RATE = 3e-3
 POS_WEIGHT = 10.0
 DEFAULT_THRESHOLD = 0.5
@@ -45,6 +43,20 @@ DTYPES = ("float32", "mixed_bfloat16", "mixed_float16")
 DICTIONARY_DTYPES = ("float32", "float16")
 HOST_COUNT = "KERAS_DISTRIBUTION_NUM_PROCESSES"  # Of the variables that Keras joins hosts by.
 JIT = {"on": True, "off": False, "auto": "auto"}
+
+
+class ProjectionDefaults(NamedTuple):
+    """The arguments of `RelViT` whose defaults depend on its projection."""
+
+    alpha: float
+    momentum: float
+    teacher_temperature: float
+
+
+PROJECTIONS = {
+    "dictionary": ProjectionDefaults(alpha=1.0, momentum=0.997, teacher_temperature=0.07),
+    "mlp": ProjectionDefaults(alpha=0.1, momentum=0.999, teacher_temperature=0.04),
+}
 
 
 class HeadKind(NamedTuple):
@@ -98,6 +110,14 @@ def choose_head(labels: Sequence[str], head: str | None, has_text: bool) -> str:
 def reads_text(head: str | None) -> bool:
     """False too for a model that has no head of this package's."""
     return head is not None and HEADS[head].reads_text
+
+
+def require_schedule_suits(projection: str | None, schedule: str | None) -> None:
+    if (projection, schedule) == ("dictionary", "adaptive"):
+        raise InputError(
+            "the adaptive schedule warms up the heads of the projection 'mlp', and 'dictionary' "
+            "has none. Leave the schedule out"
+        )
 
 
 def require_known_augmentations(names: Collection[str]) -> None:

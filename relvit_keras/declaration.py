@@ -62,7 +62,7 @@ def add_flag(
     shown = (declared.unset or None) if shown is None else shown
     options: dict[str, Any] = {"help": declared.help, "default": default}
     if kind is bool:
-        options["action"] = BooleanOptionalAction if negatable else "store_true"
+        options["action"] = BooleanOptionalAction if negatable or declared.unset else "store_true"
     elif declared.choices:
         options["choices"] = list(declared.listed or declared.choices)
     else:

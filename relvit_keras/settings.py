@@ -183,26 +183,34 @@ class Settings:
         "RelViT flag, and otherwise none",
         choices=choices.MODES, relvit="mode",
     )
-    aux_weight: float = setting(
-        0.1, "The weight of the auxiliary losses, which the paper calls alpha.",
+    aux_projection: str | None = setting(
+        None,
+        "What the auxiliary losses compare features through. dictionary takes cosines with the "
+        "dictionary's entries, and mlp is the paper's pair of learned heads.",
+        unset="dictionary for relvit; mlp for dino and esvit, and with --aux-schedule",
+        choices=choices.PROJECTIONS, relvit="projection",
+    )
+    aux_weight: float | None = setting(
+        None, "The weight of the auxiliary losses, which the paper calls alpha.",
+        unset="1 with the dictionary projection, 0.1 with mlp",
         check=within(0), relvit="alpha",
     )
     aux_schedule: str | None = setting(
         None,
-        "adaptive warms up the auxiliary losses and limits their gradient, which suits short "
-        "runs. paper applies them in full from the first update.",
+        "For the mlp projection. adaptive warms up its heads and limits their gradient, which "
+        "suits short runs. paper applies the losses in full from the first update.",
         unset="adaptive",
         choices=choices.SCHEDULES, relvit="schedule",
     )
-    teacher_momentum: float = setting(
-        choices.TEACHER_MOMENTUM,
-        "The EMA momentum of the teacher. If you leave it at its default, the adaptive schedule "
-        "lowers it for a short run.",
+    teacher_momentum: float | None = setting(
+        None, "The EMA momentum of the teacher.",
+        unset="0.997 with the dictionary projection; 0.999 with mlp, which the adaptive schedule "
+        "lowers for a short run",
         check=within(0, 1), relvit="momentum",
     )
-    teacher_temperature: float = setting(
-        choices.TEACHER_TEMPERATURE,
-        "The teacher's softmax temperature. A lower one gives sharper targets.",
+    teacher_temperature: float | None = setting(
+        None, "The teacher's softmax temperature. A lower one gives sharper targets.",
+        unset="0.07 with the dictionary projection, 0.04 with mlp",
         check=require_positive, relvit="teacher_temperature",
     )
     symmetric: bool = setting(
@@ -286,6 +294,13 @@ class Settings:
         "Mirror half of the training images. Give it only if no label depends on left and right.",
         models=_FOR_LABELS,
     )
+    view_loss: bool | None = setting(
+        None,
+        "Also take the task's loss on a cropped, jittered and blurred view of each training "
+        "image. A step then takes twice as long.",
+        unset="off",
+        models=_FOR_LABELS,
+    )
     skip_augmentations: tuple[str, ...] = setting(
         (),
         "Augmentations to turn off, separated by commas. For example, skip hue and grey if "
@@ -350,6 +365,7 @@ class Settings:
         choices.require_known_augmentations(self.skip_augmentations)
         for name, declared in DECLARED.items():
             declared.require_valid(name, getattr(self, name))
+        choices.require_schedule_suits(self.aux_projection, self.aux_schedule)
         if self.glove and self.text_encoder:
             raise InputError("glove and text_encoder each supply the words' vectors; choose one")
         if self.trainable_blocks == 0 and self.aux not in (None, "none"):
@@ -365,7 +381,19 @@ class Settings:
 
     @property
     def uses_concepts(self) -> bool:
-        return "relvit" in str(self.aux)
+        """Whether there is a dictionary, which files its entries by concept."""
+        is_head = self.aux_projection == "dictionary" and self.aux != "none"
+        return is_head or "relvit" in str(self.aux)
+
+    @property
+    def uses_views(self) -> bool:
+        return self.aux != "none" or bool(self.view_loss)
+
+    @property
+    def skipped_augmentations(self) -> tuple[str, ...]:
+        """`skip_augmentations` and, under the view loss, those that could make a label false."""
+        unsafe = ("hue", "grey", *["flip"] * (not self.mirror)) if self.view_loss else ()
+        return tuple(sorted({*self.skip_augmentations, *unsafe}))
 
     @property
     def given(self) -> dict[str, Any]:
@@ -437,10 +465,26 @@ def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> 
         epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
         backbone_learning_rate=settled["learning_rate"] / slower,
     )
+    settings = _with_projection(settings)
     for name in ("concepts", "max_concepts"):
         if not settings.uses_concepts and getattr(settings, name) != DEFAULTS[name]:
             raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {settings.aux!r}")
-    return settings if settings.aux == "none" else _or(settings, aux_schedule="adaptive")
+    if settings.view_loss and settings.trainable_blocks == 0:
+        raise InputError("view_loss needs a backbone that trains; got trainable_blocks 0")
+    return settings
+
+
+def _with_projection(settings: Settings) -> Settings:
+    """Fill in the projection, and the settings whose defaults depend on it."""
+    if settings.aux == "none":
+        return settings
+    is_ours = "relvit" in str(settings.aux) and not settings.aux_schedule
+    settings = _or(settings, aux_projection="dictionary" if is_ours else "mlp")
+    usual = choices.PROJECTIONS[str(settings.aux_projection)]._asdict()
+    values = {name: usual[rule.relvit] for name, rule in DECLARED.items() if rule.relvit in usual}
+    if settings.aux_projection == "mlp":
+        values["aux_schedule"] = "adaptive"
+    return _or(settings, **values)
 
 
 def _or(settings: Settings, **defaults: Any) -> Settings:
@@ -470,4 +514,5 @@ def names_with(**rules: Any) -> list[str]:
 
 def relvit_arguments(settings: Settings) -> dict[str, Any]:
     values = {rule.relvit: getattr(settings, name) for name, rule in DECLARED.items()}
+    values["view_loss"] = settings.view_loss
     return {name: value for name, value in values.items() if name and value is not None}

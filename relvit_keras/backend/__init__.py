@@ -7,7 +7,8 @@ Each backend's module has the same names:
   place the form that Keras calls on this backend.
 - `values_of(variable)`, as an array that is only to be read, and so need not be a copy.
 - `read_rows(variable, indices)` and `write_rows(variable, indices, rows)`, which copy
-  no other rows; and likewise `add_to_rows`, within a step of `BaseModel`.
+  no other rows; and likewise `read_cells(variable, rows, columns)` and, within a step of
+  `BaseModel`, `add_to_rows`.
 - `free_gpu_memory()`, the bytes that new variables can still take. With no GPU there is no limit.
 - `outside_trace()`, a context in which new variables get their values at once.
 - `compiling_for_cpu()`, true while XLA is tracing for a CPU.
@@ -32,6 +33,7 @@ BaseModel: Any = _module.BaseModel
 as_train_step = _module.as_train_step
 values_of = _module.values_of
 read_rows = _module.read_rows
+read_cells = _module.read_cells
 write_rows = _module.write_rows
 add_to_rows = _module.add_to_rows
 free_gpu_memory = _module.free_gpu_memory

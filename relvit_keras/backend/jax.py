@@ -156,6 +156,10 @@ def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
     return variable.value[indices]
 
 
+def read_cells(variable: keras.Variable, rows: Tensor, columns: Tensor) -> Tensor:
+    return variable.value[rows, columns]
+
+
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
     variable.assign(variable.value.at[indices].set(rows))
 

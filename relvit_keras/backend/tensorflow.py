@@ -155,6 +155,10 @@ def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
     return tf.gather(variable.value, indices)  # `ops.take` would first copy the whole variable.
 
 
+def read_cells(variable: keras.Variable, rows: Tensor, columns: Tensor) -> Tensor:
+    return tf.gather_nd(variable.value, tf.stack([rows, columns], axis=1))
+
+
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
     if isinstance(variable.value, tf.Variable):
         variable.value.scatter_update(tf.IndexedSlices(rows, indices))

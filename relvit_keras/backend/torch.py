@@ -125,6 +125,10 @@ def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
     return variable.value.index_select(0, indices.long())
 
 
+def read_cells(variable: keras.Variable, rows: Tensor, columns: Tensor) -> Tensor:
+    return variable.value[rows.long(), columns.long()]
+
+
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
     if isinstance(variable.value, torch.nn.Parameter):
         with torch.no_grad():

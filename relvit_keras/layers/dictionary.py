@@ -11,6 +11,7 @@ from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.choices import DICTIONARY_DTYPES, SAMPLINGS
 from relvit_keras.errors import InputError, require_choice, require_positive
+from relvit_keras.layers.parts import max_pool
 from relvit_keras.limits import require_dictionary_fits
 
 _LARGEST_HALF = 65504.0
@@ -130,11 +131,14 @@ class ConceptFeatureDictionary(keras.layers.Layer):
         place = ops.sum(ops.tril(shares, -1), axis=1)
         lands = has_concept & (ops.sum(shares, axis=1) - place <= self.queue_size)
         rows = ops.where(lands, self._row(ids, writes + place), self.slots.shape[0] - 1)
-        backend.write_rows(self.slots, rows, ops.where(lands[:, None, None], features, 0.0))
+        self._write_rows(rows, ops.where(lands[:, None, None], features, 0.0))
 
         concepts = ops.arange(self.num_concepts, dtype="int32")
         added = ops.cast(ops.equal(concepts[:, None], ids) & has_concept, self.writes.dtype)
         self.writes.assign_add(ops.sum(added, axis=1))
+
+    def _write_rows(self, rows: Tensor, features: Tensor) -> None:
+        backend.write_rows(self.slots, rows, features)
 
     def _accept(self, features: Tensor) -> Tensor:
         features = ops.convert_to_tensor(features)
@@ -177,6 +181,50 @@ class ConceptFeatureDictionary(keras.layers.Layer):
             "seed": self.seed,
             "storage_dtype": self.storage_dtype,
         }
+
+
+class PooledDictionary(ConceptFeatureDictionary):
+    """A dictionary that a step can compare an image with, without reading all of its tokens.
+
+    Attributes:
+        pooled: Each entry's max-pooled tokens, (entries + 1, C).
+    """
+
+    def build(self, features_shape: Shape) -> None:
+        super().build(features_shape)
+        self.pooled = self.add_weight(
+            shape=(self.slots.shape[0], features_shape[-1]),
+            initializer="zeros",
+            dtype=self.slots.dtype,
+            trainable=False,
+            autocast=False,
+            name="pooled",
+        )
+
+    def _write_rows(self, rows: Tensor, features: Tensor) -> None:
+        super()._write_rows(rows, features)
+        backend.write_rows(self.pooled, rows, max_pool(features))
+
+    def is_filled(self) -> Tensor:
+        """Which places hold an entry: (concepts, queue_size)."""
+        return ops.arange(self.queue_size, dtype="int32") < self._lengths()[:, None]
+
+    def sample_tokens(self, count: int) -> Tensor:
+        """(count, C), spread evenly over the entries and over the places in an image.
+
+        The sample moves on with each write. It needs no seed, so all replicas take the same.
+        """
+        lengths, turn = self._lengths(), ops.cast(ops.sum(self.writes), "int32")
+        ends, steps = ops.cumsum(lengths), ops.arange(count, dtype="int32")
+        entries = ops.maximum(ends[-1], 1)
+        entry = ops.mod(steps * entries // count + turn, entries)
+        is_before = ops.cast(ends <= entry[:, None], "int32")  # (count, concepts)
+        empty_before = ops.sum(is_before * (self.queue_size - lengths), axis=1)
+        token = ops.mod(steps + turn // entries, self.slots.shape[1])
+        return backend.read_cells(self.slots, entry + empty_before, token)
+
+    def _lengths(self) -> Tensor:
+        return ops.minimum(ops.cast(self.writes, "int32"), self.queue_size)
 
 
 def as_concept_ids(concepts: Tensor, count: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""Equations 1 and 2 of Ma et al., "RelViT", ICLR 2022. All is float32, whatever comes in."""
+"""Equations 1 and 2 of Ma et al., "RelViT", ICLR 2022, and a contrastive form of the first.
+
+All is float32, whatever comes in.
+"""
 
 from keras import ops
 
@@ -62,6 +65,16 @@ def local_loss(
         student_temperature=student_temperature,
         teacher_temperature=teacher_temperature,
     )
+
+
+def contrastive_loss(logits: Tensor, positives: Tensor, temperature: float) -> Tensor:
+    """The mean negative log-softmax of each row's `positives`, or 0 for a row that has none.
+
+    This is the supervised contrastive loss of Khosla et al., NeurIPS 2020.
+    """
+    positives = ops.cast(positives, "float32")
+    target = positives / ops.maximum(ops.sum(positives, axis=-1, keepdims=True), 1.0)
+    return -ops.mean(ops.sum(target * ops.log_softmax(_float32(logits) / temperature), axis=-1))
 
 
 def target_entropy(teacher_logits: Tensor, center: Tensor, temperature: float) -> Tensor:

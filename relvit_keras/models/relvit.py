@@ -1,6 +1,7 @@
 """RelViT: Algorithm 1 of Ma et al., ICLR 2022. Read from `RelViT.train_step` down."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -10,18 +11,21 @@ from keras.layers import TorchModuleWrapper
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
-from relvit_keras.backend.base import Apart, Gradients, Logs, accumulated_parts
-from relvit_keras.backend.internals import all_layers, own_statistics
-from relvit_keras.choices import MODES, QUEUE_SIZE, SCHEDULES, TEACHER_MOMENTUM, TEACHER_TEMPERATURE
+from relvit_keras.backend.base import Apart, Gradients, Logs
+from relvit_keras.backend.internals import all_layers
+from relvit_keras.choices import MODES, PROJECTIONS, QUEUE_SIZE, SCHEDULES, require_schedule_suits
 from relvit_keras.errors import InputError, require_boolean, require_choice, require_positive
-from relvit_keras.layers.dictionary import ConceptFeatureDictionary, as_concept_ids
-from relvit_keras.layers.parts import as_tokens, max_pool
-from relvit_keras.layers.teacher import ProjectionHead, Teacher
-from relvit_keras.losses import distillation
+from relvit_keras.layers.dictionary import (
+    ConceptFeatureDictionary,
+    PooledDictionary,
+    as_concept_ids,
+)
+from relvit_keras.layers.parts import as_tokens
 from relvit_keras.models import wrapping
+from relvit_keras.models.auxiliary import AuxiliaryTasks, keeping_statistics
+from relvit_keras.models.projections import Projection, ThroughDictionary, ThroughHeads
 from relvit_keras.models.schedule import AdaptiveSchedule, Planner, TeacherWatch
 
-_CENTER_MOMENTUM = 0.9
 _SWITCHES = ("global_loss", "local_loss", "symmetric")
 _TO_OVERRIDE = (
     "For a loss of your own, subclass RelViT and override compute_global_loss or compute_local_loss"
@@ -51,19 +55,24 @@ class RelViT(backend.BaseModel):
             or layer name. By default `model.backbone`.
         mode: `"relvit"`; `"esvit"`, whose targets come from the image's other view;
             `"relvit+esvit"`; `"dino"`, which is EsViT's global loss alone; or `"none"`.
-        alpha: The weight of the auxiliary losses.
-        schedule: `"paper"` applies them in full from the first update. `"adaptive"` suits short
-            runs: it warms up their heads, keeps their gradient on the backbone under the task's,
-            keeps the views out of batch norm's moving statistics, and fits the teacher's momentum
-            to the length of `fit`, unless you change `momentum`.
+        projection: What turns tokens into the distributions that the losses compare. `"mlp"` is the
+            paper's pair of learned heads. `"dictionary"` is ours, and suits fine-tuning: it takes
+            cosines with the dictionary's entries, and its teacher sees the task's own image.
+        view_loss: Also take the task's loss on the student's view, and average the two. It works
+            in any mode. The labels must hold for the views.
+        alpha: The weight of the auxiliary losses. By default 0.1, or 1 with the dictionary.
+        schedule: `"paper"` applies them in full from the first update. `"adaptive"` is for `"mlp"`
+            in a short run: it warms up the heads, keeps their gradient on the backbone under the
+            task's, keeps the views out of batch norm's moving statistics, and fits the teacher's
+            momentum to the length of `fit`, unless you change `momentum`.
         global_loss: False leaves out the loss on max-pooled tokens.
         local_loss: False leaves out the loss on matched tokens.
         symmetric: Also swap the student's view with the teacher's, and average.
         queue_size: How many images the dictionary keeps for each concept.
         sampling: How it picks among them: `"most_recent"` or `"uniform"`.
         dictionary_dtype: `"float16"` halves the dictionary's memory.
-        momentum: The teacher's EMA momentum.
-        teacher_temperature: Sharpens the targets.
+        momentum: The teacher's EMA momentum. By default 0.999, or 0.997 with the dictionary.
+        teacher_temperature: Sharpens the targets. By default 0.04, or 0.07 with the dictionary.
         global_temperature: The student's temperature in the global loss.
         local_temperature: The student's temperature in the local loss.
         seed: Seeds the draws of concepts and of dictionary entries.
@@ -86,7 +95,9 @@ class RelViT(backend.BaseModel):
         backbone: keras.Layer | str | None = None,
         *,
         mode: str = "relvit",
-        alpha: float = 0.1,
+        projection: str = "mlp",
+        view_loss: bool = False,
+        alpha: float | None = None,
         schedule: str = "paper",
         global_loss: bool = True,
         local_loss: bool = True,
@@ -94,8 +105,8 @@ class RelViT(backend.BaseModel):
         queue_size: int = QUEUE_SIZE,
         sampling: str = "most_recent",
         dictionary_dtype: str = "float32",
-        momentum: float = TEACHER_MOMENTUM,
-        teacher_temperature: float = TEACHER_TEMPERATURE,
+        momentum: float | None = None,
+        teacher_temperature: float | None = None,
         global_temperature: float = 0.1,
         local_temperature: float = 0.1,
         seed: int | None = None,
@@ -106,6 +117,12 @@ class RelViT(backend.BaseModel):
         # The task model's policy, so that `compile` scales the loss if that is float16.
         kwargs.setdefault("dtype", model.dtype_policy)
         super().__init__(autocast=False, **kwargs)  # The task model casts its own inputs.
+        require_choice("projection", projection, list(PROJECTIONS))
+        usual = PROJECTIONS[projection]
+        alpha = usual.alpha if alpha is None else alpha
+        momentum = usual.momentum if momentum is None else momentum
+        if teacher_temperature is None:
+            teacher_temperature = usual.teacher_temperature
         temperatures = {
             "teacher_temperature": teacher_temperature,
             "global_temperature": global_temperature,
@@ -113,6 +130,8 @@ class RelViT(backend.BaseModel):
         }
         require_choice("mode", mode, list(MODES))
         require_choice("schedule", schedule, SCHEDULES)
+        require_schedule_suits(projection, schedule)
+        require_boolean(view_loss=view_loss)
         require_boolean(
             _TO_OVERRIDE, global_loss=global_loss, local_loss=local_loss, symmetric=symmetric
         )
@@ -127,6 +146,8 @@ class RelViT(backend.BaseModel):
         self._options = temperatures | {
             "num_concepts": num_concepts,
             "mode": mode,
+            "projection": projection,
+            "view_loss": bool(view_loss),
             "schedule": schedule,
             "global_loss": bool(global_loss),
             "local_loss": bool(local_loss),
@@ -141,15 +162,16 @@ class RelViT(backend.BaseModel):
         self._saved_positions: list[int] | None = None
         self.auxiliary: Any = None
         self._schedule: Any = None
-        self._source: str | None = None
+        self._step: Projection | None = None
+        self._has_heads, self._view_loss = projection == "mlp", bool(view_loss)
         if not terms:
             return
 
         if not is_reopened:
             self._require_teachable_backbone()
         dictionary = None
-        if any(source == "concept" for source, _ in terms):
-            dictionary = ConceptFeatureDictionary(
+        if not self._has_heads or any(source == "concept" for source, _ in terms):
+            dictionary = (ConceptFeatureDictionary if self._has_heads else PooledDictionary)(
                 num_concepts,
                 queue_size,
                 sampling,
@@ -162,6 +184,7 @@ class RelViT(backend.BaseModel):
         self.auxiliary = AuxiliaryTasks(
             terms,
             dictionary,
+            self._has_heads,
             {name.removesuffix("_temperature"): value for name, value in temperatures.items()},
             momentum,
             seed=None if seed is None else seed + 1,
@@ -204,81 +227,81 @@ class RelViT(backend.BaseModel):
         training: bool = True,
     ) -> Tensor:
         """Return `task loss + alpha * auxiliary losses` in training, and else the task's loss."""
-        if training and isinstance(self.task_model, backend.BaseModel):
-            task_loss = self.task_model._training_loss(self, x, y, y_pred, sample_weight)
-        else:
-            task_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        if not training or self.auxiliary is None:
+        if not training:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        task_loss = self._task_loss(x, y, y_pred, sample_weight)
+        if not self._takes_views():
+            return task_loss
+        batch, student_tokens = _as_batch(x), None
+        self._require_training_keys(batch)
+        if self._view_loss:
+            on_view, student_tokens = self._task_loss_on_view(batch, y, sample_weight)
+            task_loss = (task_loss + on_view) / 2
+        if self.auxiliary is None:
             return task_loss
         divisor = backend.devices.loss_divisor()
         self._task_loss_tracker.update_state(task_loss * divisor)
-        return task_loss + self.alpha / divisor * self._auxiliary_loss(_as_batch(x))
+        return task_loss + self.alpha / divisor * self._auxiliary_loss(batch, student_tokens)
 
-    def _auxiliary_loss(self, batch: Mapping[str, Any]) -> Tensor:
+    def _auxiliary_loss(self, batch: Mapping[str, Any], student_tokens: Tensor | None) -> Tensor:
         """The sum of the mode's losses. It also writes the dictionary, the centres and the logs."""
-        self._require_training_keys(batch)
         auxiliary, symmetric = self.auxiliary, self._options["symmetric"]
+
+        def twice(rows: Tensor) -> Tensor:  # Both directions are one batch, if it is symmetric.
+            return ops.concatenate([rows, rows]) if symmetric else rows
+
         first, second = batch["views"][:, 0], batch["views"][:, 1]
-        if symmetric:  # Both directions as one batch, whose mean is their average.
+        if symmetric:
             first, second = ops.concatenate([first, second]), ops.concatenate([second, first])
+        if self._has_heads:
+            teacher_tokens = self._teacher_tokens(first)  # (B, N, C)
+        else:
+            teacher_tokens = twice(self._teacher_tokens(batch["image"]))
+        if student_tokens is None:
+            student_tokens = self._student_tokens(second, batch.get("apart"))
 
-        teacher_tokens = self._teacher_tokens(first)  # (B, N, C)
-        student_tokens = self._student_tokens(second, batch.get("apart"))
-
+        step: Projection = ThroughHeads(auxiliary, self._backbone())
         targets = {"view": teacher_tokens}
         if (dictionary := auxiliary.dictionary) is not None:
-            concept = self._draw_concept(batch["concepts"])  # (B,)
-            asked = ops.concatenate([concept, concept]) if symmetric else concept
-            targets["concept"] = dictionary.read(teacher_tokens, asked)  # Its own, if none is kept.
-            first_view = ops.split(teacher_tokens, 2)[0] if symmetric else teacher_tokens
-            dictionary.write(first_view, concept)
+            concepts = as_concept_ids(batch["concepts"], dictionary.num_concepts)
+            concept = self._draw_concept(concepts)  # (B,)
+            if not self._has_heads:
+                step = ThroughDictionary(auxiliary, twice(concepts))
+            targets["concept"] = dictionary.read(teacher_tokens, twice(concept))  # Or its own.
+            dictionary.write(ops.split(teacher_tokens, 1 + symmetric)[0], concept)
 
         compute = {"global": self.compute_global_loss, "local": self.compute_local_loss}
-        losses = []
+        self._step, losses = step, []
         for (source, scope), tracker in zip(auxiliary.terms, auxiliary.loss_trackers, strict=True):
-            self._source = source  # Each source of targets has its own centres.
+            step.source = source
             loss = _as_scalar(compute[scope](student_tokens, targets[source]), scope)
             tracker.update_state(loss)
             losses.append(loss)
-        self._source = None
-        self._update_centers(targets)
+        self._step = None
+        if isinstance(step, ThroughHeads):
+            step.update_centers(targets, getattr(self, "optimizer", None))
         return sum(losses)
 
     def compute_global_loss(self, student_tokens: Tensor, target_tokens: Tensor) -> Tensor:
         """Return the paper's equation 1, a cross-entropy between the max-pooled tokens' logits.
 
         A step calls this once for each source of targets. It changes no state, so an override may
-        call it any number of times.
+        call it any number of times. With `projection="dictionary"`, a concept's targets are all of
+        its entries, and not only the one in `target_tokens`.
 
         Args:
             student_tokens: (B, N, C), the backbone's tokens for one view.
-            target_tokens: (B, N, C), the teacher's tokens, from the dictionary or for the other
-                view. They carry no gradient.
+            target_tokens: (B, N, C), the teacher's tokens, from the dictionary or for the same
+                image. They carry no gradient.
         """
-        center = self._center("global")
-        return distillation.global_loss(
-            self._logits("global", student_tokens),
-            self._teacher_logits("global", target_tokens),
-            center,
-            student_temperature=self.auxiliary.temperatures["global"],
-            teacher_temperature=self.auxiliary.temperatures["teacher"],
-        )
+        return self._projection().global_loss(student_tokens, target_tokens)
 
     def compute_local_loss(self, student_tokens: Tensor, target_tokens: Tensor) -> Tensor:
         """Return the paper's equation 2, a cross-entropy between each token and its nearest target.
 
         It is called as `compute_global_loss` is, with the same arguments.
         """
-        center = self._center("local")
-        return distillation.local_loss(
-            self._logits("local", student_tokens),
-            self._teacher_logits("local", target_tokens),
-            center,
-            student_tokens,
-            target_tokens,
-            student_temperature=self.auxiliary.temperatures["local"],
-            teacher_temperature=self.auxiliary.temperatures["teacher"],
-        )
+        return self._projection().local_loss(student_tokens, target_tokens)
 
     def _update_teacher(self, updated: Tensor) -> None:
         """`teacher = momentum * teacher + (1 - momentum) * student`, if the student `updated`."""
@@ -286,7 +309,7 @@ class RelViT(backend.BaseModel):
         momentum = teacher.momentum
         if self._schedule is not None:
             self._schedule.count(updated)
-            if momentum == TEACHER_MOMENTUM:
+            if momentum == PROJECTIONS["mlp"].momentum:
                 momentum = self._schedule.momentum()
         rate = ops.cast(updated, "float32") * (1 - momentum)
         for weight, average in teacher.pairs(self.auxiliary.student_weights(self._backbone())):
@@ -295,86 +318,79 @@ class RelViT(backend.BaseModel):
     # Its parts, in the order in which a step meets them.
 
     def _training_outputs(self, call: Any, x: Any) -> tuple[Any, Any]:
-        if self.auxiliary is not None:
+        if self._takes_views():
             x = self._through_frozen_blocks(_as_batch(x))
-        if isinstance(self.task_model, backend.BaseModel):
-            return self.task_model._training_outputs(call, x)
-        return call(x, training=True), x
+        return self._task_outputs(call, x)
 
     def _through_frozen_blocks(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The image and both views in one pass. The backbone takes the tokens as it does pixels."""
+        """The image and its views in one pass. The backbone takes the tokens as it does pixels."""
         image, views = batch.get("image"), batch.get("views")
         if image is None or views is None or len(image.shape) != 4:
             return batch
         backbone = wrapping.backbone_that_takes_tokens(self)
-        if backbone is not self._backbone() or tuple(views.shape[1:]) != (2, *image.shape[1:]):
+        if backbone is None or backbone is not self._backbone():
             return batch
-        parts = [ops.cast(part, "float32") for part in (image, views[:, 0], views[:, 1])]
-        tokens = ops.split(ops.stop_gradient(backbone._frozen_output(ops.concatenate(parts))), 3)
-        return {**batch, "image": tokens[0], "views": ops.stack(tokens[1:], axis=1)}
+        if tuple(views.shape[1:]) != (2, *image.shape[1:]):
+            return batch
+        uses_both = self.auxiliary is not None and (self._has_heads or self._options["symmetric"])
+        parts = [image, views[:, 0], views[:, 1]] if uses_both else [image, views[:, 1]]
+        pixels = ops.concatenate([ops.cast(part, "float32") for part in parts])
+        tokens = ops.split(ops.stop_gradient(backbone._frozen_output(pixels)), len(parts))
+        return {**batch, "image": tokens[0], "views": ops.stack([tokens[1], tokens[-1]], axis=1)}
 
-    def _teacher_tokens(self, view: Tensor) -> Tensor:
+    def _task_outputs(self, call: Any, x: Any) -> tuple[Any, Any]:
+        if isinstance(self.task_model, backend.BaseModel):
+            return self.task_model._training_outputs(call, x)
+        return call(x, training=True), x
+
+    def _task_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+        if isinstance(self.task_model, backend.BaseModel):
+            return self.task_model._training_loss(self, x, y, y_pred, sample_weight)
+        return super().compute_loss(x, y, y_pred, sample_weight, True)
+
+    def _task_loss_on_view(
+        self, batch: Mapping[str, Any], y: Any, sample_weight: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss, and the student's tokens if the auxiliary losses can share this pass."""
+        x = {key: batch[key] for key in batch if key != "apart"} | {"image": batch["views"][:, 1]}
+        shares = self.auxiliary is not None and not (self._has_heads or self._options["symmetric"])
+        watching = wrapping.outputs_of(self._backbone()) if shares else nullcontext(list[Any]())
+        with keeping_statistics(self.task_model), watching as outputs:
+            y_pred, x = self._task_outputs(self._call, x)
+        # A class token comes before the patches.
+        tokens = as_tokens(keras.tree.flatten(outputs)[-1]) if len(outputs) == 1 else None
+        return self._task_loss(x, y, y_pred, sample_weight), tokens
+
+    def _teacher_tokens(self, images: Tensor) -> Tensor:
         backbone = self._backbone()
-        with self._as_teacher(backbone):
-            return ops.stop_gradient(as_tokens(backbone(view, training=False)))
+        with self.auxiliary.as_teacher(backbone, backbone):
+            return ops.stop_gradient(as_tokens(backbone(images, training=False)))
 
     def _student_tokens(self, view: Tensor, apart: Apart | None) -> Tensor:
-        backbone = self._backbone()
-        # A view is brighter, darker or more blurred than the images that the model will be given,
-        # so the adaptive schedule keeps it out of batch norm's statistics.
-        kept = set() if self._schedule is None else _statistics(backbone)
-        before = [(w, ops.copy(w.value)) for w in backbone.weights if id(w) in kept]
+        backbone, is_papers = self._backbone(), self._has_heads and self._schedule is None
         student = partial(backbone, view, training=True)
-        tokens = as_tokens(apart(student) if apart else student())
-        for weight, value in before:
-            weight.assign(value)
-        return tokens
+        with nullcontext() if is_papers else keeping_statistics(backbone):
+            return as_tokens(apart(student) if apart else student())
 
-    def _draw_concept(self, concepts: Tensor) -> Tensor:
+    def _draw_concept(self, ids: Tensor) -> Tensor:
         """One of each row's concepts, uniformly, or -1 where it has none: (B, M) -> (B,)."""
-        ids = as_concept_ids(concepts, self.auxiliary.dictionary.num_concepts)
         luck = keras.random.uniform(
             ops.shape(ids), dtype="float32", seed=self.auxiliary.seed_generator
         )
         winner = ops.argmax(ops.where(ids >= 0, luck, -1.0), axis=1)
         return ops.take_along_axis(ids, winner[:, None], axis=1)[:, 0]
 
-    def _logits(self, scope: str, tokens: Tensor) -> Tensor:
-        """(B, C) in the global scope, and (B, N, C) in the local one."""
-        features = max_pool(tokens) if scope == "global" else tokens
-        return ops.cast(self.auxiliary.heads[scope](features), "float32")
-
-    def _teacher_logits(self, scope: str, tokens: Tensor) -> Tensor:
-        with self._as_teacher(self.auxiliary.heads[scope]):
-            return self._logits(scope, tokens)
-
-    def _as_teacher(self, part: keras.Layer) -> keras.StatelessScope:
-        student = self.auxiliary.student_weights(self._backbone())
-        return self.auxiliary.teacher.standing_in_for(student, part)
-
-    def _center(self, scope: str) -> Tensor:
-        """That of the source whose loss a step is computing. Outside a step, the first source's."""
-        if self.auxiliary is None or scope not in self.auxiliary.heads:
-            raise InputError(f"this model was made without the {scope} loss, and so lacks its head")
-        terms = self.auxiliary.terms
-        return self.auxiliary.centers[terms.index((self._source or terms[0][0], scope))]
-
-    def _update_centers(self, targets: Mapping[str, Tensor]) -> None:
-        """Move each loss's centre toward the mean of its teacher's logits, and log the entropy."""
-        auxiliary, centers = self.auxiliary, self.auxiliary.centers
-        logits = [self._teacher_logits(scope, targets[source]) for source, scope in auxiliary.terms]
-        auxiliary.entropy_tracker.update_state(
-            distillation.target_entropy(logits[0], centers[0], auxiliary.temperatures["teacher"])
-        )
-        # The batches that make one update move the centres as far as one batch would.
-        momentum = _CENTER_MOMENTUM ** (1 / accumulated_parts(getattr(self, "optimizer", None)))
-
-        def move(by_row: Tensor) -> None:  # (B, terms, C)
-            gap = ops.stop_gradient(ops.subtract(ops.mean(by_row, axis=0), centers))
-            centers.assign_add((1 - momentum) * gap)
-
-        by_row = [x if x.ndim == 2 else ops.mean(x, axis=1) for x in logits]
-        backend.devices.with_whole_batch(move, ops.stack(by_row, axis=1))
+    def _projection(self) -> Projection:
+        if self._step is not None:
+            return self._step
+        if self.auxiliary is None:
+            raise InputError("this model was made without the auxiliary losses, and lacks its head")
+        if not self._has_heads:
+            raise InputError(
+                "with projection='dictionary' the losses need a batch's concepts, so they can be "
+                "computed only inside compute_loss"
+            )
+        return ThroughHeads(self.auxiliary, self._backbone())
 
     def _join(self, gradients: Gradients, from_views: Gradients) -> Gradients:
         """The gradients for the optimizer, with what the schedule lets through of the views'."""
@@ -405,13 +421,12 @@ class RelViT(backend.BaseModel):
                 return
             if "image" not in shapes:
                 raise InputError("the auxiliary losses train a backbone, so a batch needs 'image'")
-            views = shapes.get("views")
-            tokens_shape = self._tokens_shape(views[2:] if views else shapes["image"][1:])
+            tokens_shape = self._teacher_tokens_shape(shapes)
             if self._saved_positions is None:
                 self._require_teachable_backbone()
             self.auxiliary.build(tokens_shape)
             self.auxiliary.follow(self._backbone(), self._saved_positions)
-            if views and self.auxiliary.dictionary is not None:
+            if "views" in shapes and self.auxiliary.dictionary is not None:
                 self.auxiliary.dictionary.build(tokens_shape)
 
     def call(
@@ -422,14 +437,15 @@ class RelViT(backend.BaseModel):
         if "views" in batch and dictionary and not dictionary.built:
             # A model that predicted before it trained only now learns the size of the views.
             with backend.outside_trace():
-                dictionary.build(self._tokens_shape(tuple(batch["views"].shape[2:])))
+                shapes = {key: tuple(batch[key].shape) for key in ("image", "views")}
+                dictionary.build(self._teacher_tokens_shape(shapes))
         task_inputs = wrapping.pick(_for_task(batch), self._task_keys)
         return self.task_model(task_inputs, training=training, **options)
 
     export = wrapping.export_task_model
 
     def _own_callbacks(self) -> list[keras.callbacks.Callback]:
-        if self.auxiliary is None:
+        if self.auxiliary is None or not self._has_heads:
             return []
         return [TeacherWatch(), *([] if self._schedule is None else [Planner(self._schedule)])]
 
@@ -455,8 +471,13 @@ class RelViT(backend.BaseModel):
         """Those that train."""
         return [weight for weight in self._backbone().weights if weight.trainable]
 
-    def _tokens_shape(self, image_shape: Shape) -> Shape:
-        return as_tokens(self._backbone()(keras.KerasTensor((None, *image_shape)))).shape
+    def _takes_views(self) -> bool:
+        return self._view_loss or self.auxiliary is not None
+
+    def _teacher_tokens_shape(self, shapes: Mapping[str, Shape]) -> Shape:
+        sees_view = self._has_heads and "views" in shapes
+        seen = shapes["views"][2:] if sees_view else shapes["image"][1:]
+        return as_tokens(self._backbone()(keras.KerasTensor((None, *seen)))).shape
 
     def _require_teachable_backbone(self) -> None:
         backbone = self._backbone()
@@ -472,7 +493,7 @@ class RelViT(backend.BaseModel):
     def _require_training_keys(self, batch: Mapping[str, Tensor]) -> None:
         are_tokens = len(getattr(batch.get("image"), "shape", ())) == 3
         needed = {"views": ("(B, 2, H, W, 3)", 4 if are_tokens else 5)}
-        if self.auxiliary.dictionary is not None:
+        if self.auxiliary is not None and self.auxiliary.dictionary is not None:
             needed["concepts"] = ("(B, M)", 2)
         for key, (shape, rank) in needed.items():
             found = tuple(batch[key].shape) if key in batch else None
@@ -510,75 +531,6 @@ class RelViT(backend.BaseModel):
         self.build(config["input_shape"])
         if config.get("dictionary") and not self.auxiliary.dictionary.built:
             self.auxiliary.dictionary.build_from_config(config["dictionary"])
-
-
-class AuxiliaryTasks(keras.layers.Layer):
-    """Holds all that RelViT adds to a model: heads, centres, teacher and dictionary.
-
-    Args:
-        terms: The losses, as (source, scope): see `choices.MODES`.
-        dictionary: Needed where a source is `"concept"`.
-        temperatures: For `"teacher"`, and for the student in each scope.
-    """
-
-    def __init__(
-        self,
-        terms: Sequence[tuple[str, str]],
-        dictionary: ConceptFeatureDictionary | None,
-        temperatures: Mapping[str, float],
-        momentum: float,
-        seed: int | None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.terms = tuple(terms)
-        self.dictionary = dictionary
-        self.temperatures = dict(temperatures)
-        self.heads = {
-            scope: ProjectionHead(dtype=self.dtype_policy, name=f"{scope}_projection_head")
-            for scope in sorted({scope for _, scope in terms})
-        }
-        self.teacher = Teacher(momentum, name="teacher")
-        self.seed_generator = keras.random.SeedGenerator(seed)
-        self.loss_trackers = [
-            keras.metrics.Mean(f"{source}_{scope}_loss") for source, scope in terms
-        ]
-        self.entropy_tracker = keras.metrics.Mean("teacher_entropy")
-
-    def build(self, tokens_shape: Shape) -> None:
-        channels = tokens_shape[-1]
-        for scope, head in self.heads.items():
-            head.build((None, channels) if scope == "global" else (None, None, channels))
-        self.centers = self.add_weight(
-            shape=(len(self.terms), channels),
-            initializer="zeros",
-            dtype="float32",
-            trainable=False,
-            autocast=False,
-            name="centers",
-        )
-
-    def student_weights(self, backbone: keras.Layer) -> list[keras.Variable]:
-        return [weight for part in (backbone, *self.heads.values()) for weight in part.weights]
-
-    def follow(self, backbone: keras.Layer, positions: Iterable[int] | None = None) -> None:
-        """Give the teacher its own copy of each weight that training can change."""
-        student = self.student_weights(backbone)
-        if positions is None:
-            moving = _statistics(backbone)
-            positions = [i for i, w in enumerate(student) if w.trainable or id(w) in moving]
-        self.teacher.follow(student, positions)
-
-
-def _statistics(backbone: keras.Layer) -> set[int]:
-    """The ids of weights that training changes without a gradient, as batch norm's means."""
-    return {
-        id(weight)
-        for layer in all_layers(backbone)
-        if layer.trainable
-        for weight in own_statistics(layer)
-        if keras.backend.is_float_dtype(weight.dtype)
-    }
 
 
 def _as_scalar(loss: Any, scope: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""What fits RelViT to a short run, and what watches its teacher."""
+"""What fits the paper's projection heads to a short run, and what watches their teacher."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from keras import ops
 
 from relvit_keras._typing import Tensor
 from relvit_keras.backend.base import Gradients, accumulated_parts
-from relvit_keras.choices import TEACHER_MOMENTUM, USUAL_UPDATES
+from relvit_keras.choices import PROJECTIONS, USUAL_UPDATES
 
 _log = logging.getLogger(__name__)
 _WARM_UP = 0.15  # Of the run's updates.
@@ -39,7 +39,7 @@ class AdaptiveSchedule(keras.layers.Layer):
 
     def momentum(self) -> Tensor:
         fitted = 1 - 1 / ops.multiply(self.planned, _TEACHER_MEMORY)
-        return ops.clip(fitted, _LEAST_MOMENTUM, TEACHER_MOMENTUM)
+        return ops.clip(fitted, _LEAST_MOMENTUM, PROJECTIONS["mlp"].momentum)
 
     def hold_down(self, auxiliary: Gradients, task: Gradients) -> Gradients:
         """What is let through of the auxiliary losses' gradient on the backbone, by the task's."""

@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import wraps
 from typing import Any
 
 import keras
@@ -213,6 +214,24 @@ def pick(batch: Mapping[str, Tensor], keys: Any) -> Any:
     return (
         {key: batch[key] for key in keys} if isinstance(keys, Mapping) else [batch[k] for k in keys]
     )
+
+
+@contextmanager
+def outputs_of(layer: keras.Layer) -> Iterator[list[Any]]:
+    """A list that gets what `layer` returns, each time that a model calls it in the block."""
+    outputs: list[Any] = []
+    call, own = layer.call, vars(layer).get("call")
+
+    @wraps(call)
+    def watched(*inputs: Any, **options: Any) -> Any:
+        outputs.append(call(*inputs, **options))
+        return outputs[-1]
+
+    vars(layer)["call"] = watched
+    try:
+        yield outputs
+    finally:
+        vars(layer).update(call=own) if own else vars(layer).pop("call")
 
 
 def export_task_model(

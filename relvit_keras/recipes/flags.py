@@ -99,9 +99,10 @@ class Flags(ArgumentParser):
             ("paper", "authors"),
             "paper",
         )
-        self._default_to(backbone="pvt_v2_b2", image_size=224, aux="relvit", aux_schedule="paper")
-        add_settings(self, "backbone", "image_size", "aux", "aux_weight", "aux_schedule")
-        add_settings(self, "queue_size", "sampling", "dictionary_dtype")
+        self._default_to(backbone="pvt_v2_b2", image_size=224, aux="relvit")
+        self._default_to(aux_projection="mlp", aux_schedule="paper")
+        add_settings(self, "backbone", "image_size", "aux", "aux_projection", "aux_weight")
+        add_settings(self, "aux_schedule", "queue_size", "sampling", "dictionary_dtype")
         add_settings(self, "symmetric", negatable=True)
         self.option(
             "--losses",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tabulate import tabulate
@@ -19,12 +20,13 @@ from relvit_keras.data.tables.reading import load_table
 from relvit_keras.data.tables.records import Table
 from relvit_keras.errors import InputError
 from relvit_keras.files import read_json, write_json
-from relvit_keras.metrics.paired import paired_difference, spread
+from relvit_keras.metrics.paired import headlines, paired_difference, spread
 from relvit_keras.recipes.flags import behave_as_a_command
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.run import load_run
 from relvit_keras.settings import Settings
-from relvit_keras.training.comparison import against_the_first, last_epochs_scores
+from relvit_keras.training.comparison import against_the_first, free_memory, last_epochs_scores
+from relvit_keras.training.train import train
 
 _log = logging.getLogger(__name__)
 _OUT = "The folder for the results, which go to its tuning/ or test/. (default: %(default)s)"
@@ -140,6 +142,19 @@ class Study:
         if kept.get("plan") != json.loads(json.dumps(plan)):
             raise InputError(f"{path} is of other settings, {kept.get('plan')}. Give a new --out")
         return dict(kept["result"])
+
+    def scored(self, name: str, seed: int, table: Table, settings: Settings) -> dict[str, Any]:
+        """`once`, for a run of `rk.train`. Only its scores are kept, and not its folder."""
+
+        def run() -> dict[str, Any]:
+            with TemporaryDirectory() as folder:
+                written = train(table, folder, replace(settings, seed=seed)).folder
+                scores, history = read_json(written.metrics), written.read_history()
+            free_memory()
+            return {"scores": headlines(scores), "counts": {}, "last epoch": history[-1]}
+
+        rows = {split: len(table.rows(split)) for split in table.splits}
+        return self.once(name, seed, settings.given | {"rows": rows}, run)
 
     def print_results(
         self,

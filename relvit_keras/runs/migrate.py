@@ -34,7 +34,16 @@ FORMAT_VERSION = 2
 # rules resumes on its stored rows like any other, but is not compared with its table row by row.
 TABLE_RULES = 3
 # Defaults of format 1 that have changed since. A run that has one resumes with no flag for it.
-_EARLIER_DEFAULTS = {"framing": "crop", "image_size": 224, "max_words": 46}
+_EARLIER_DEFAULTS = {
+    "aux_schedule": "adaptive",
+    "aux_weight": 0.1,
+    "framing": "crop",
+    "image_size": 224,
+    "max_words": 46,
+    "teacher_momentum": 0.999,
+    "teacher_temperature": 0.04,
+}
+_SINCE_SIGLIP = {"aux_projection", "mirror", "view_loss"}
 
 
 def upgrade_manifest(path: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -99,9 +108,11 @@ def as_comparison_began(settings: Settings, table: Table, runs: Sequence["RunFol
     stored = next((one for one in begun if one["model"] == model), begun[0])
     earlier = _before_they_existed(stored | {"model": model})
     if has_text_tower(settings.backbone):  # The first release had no such backbone.
-        earlier = {name: earlier[name] for name in earlier.keys() & {"mirror"}}
+        earlier = {name: earlier[name] for name in earlier.keys() & _SINCE_SIGLIP}
     elif "mirror" in earlier:  # Those releases cropped by default, too.
         earlier["framing"] = "crop"
+    if not (settings.asks_for_aux or "aux_schedule" in earlier or task_of(table).is_guided):
+        earlier.pop("aux_projection", None)  # It would turn RelViT on.
     if _settings_in_format_1(runs):
         earlier["image_size"] = _EARLIER_DEFAULTS["image_size"]
     return replace(settings, **{n: v for n, v in earlier.items() if n not in settings.given})
@@ -146,6 +157,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 def _before_they_existed(stored: dict[str, Any]) -> dict[str, Any]:
     """An earlier release's behaviour, for each setting that a run lacks."""
     earlier = {
+        "aux_projection": "mlp",
         "aux_schedule": "paper",
         "exclusive": "off",
         "factored_loss": "product",
@@ -153,6 +165,7 @@ def _before_they_existed(stored: dict[str, Any]) -> dict[str, Any]:
         "num_capsules": 8 if stored.get("preset") == "small" else 16,
         "probe": "off",
         "stored_views": 0,
+        "view_loss": False,
     }
     return {
         name: value

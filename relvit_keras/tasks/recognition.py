@@ -62,13 +62,14 @@ class Recognition(Task):
             raise InputError(
                 f"prompt and descriptions are settings of the text head; not of {head}"
             )
-        blocks = 0 if has_text and not settings.asks_for_aux else 2
+        blocks = 0 if has_text and not (settings.asks_for_aux or settings.view_loss) else 2
         rate = HEADS[head].learning_rate if head else HEAD_LEARNING_RATE
         return {
             "trainable_blocks": self._trainable_blocks(settings, blocks),
             "batch_size": settings.batch_size or 16,
             "learning_rate": settings.learning_rate or rate,
             "head": head,
+            "view_loss": bool(settings.view_loss),
             "exclusive": _exclusive(settings, table, head),
             "framing": self.choose_framing(settings.framing),
         }

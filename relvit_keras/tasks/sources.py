@@ -235,7 +235,7 @@ class StoredViews(Pixels):
 
         if not (self.views and (backbone := backbone_that_takes_tokens(model))):
             return {}
-        frozen, skip = FrozenBlocks(backbone), tuple(sorted(self.settings.skip_augmentations))
+        frozen, skip = FrozenBlocks(backbone), self.settings.skipped_augmentations
         changes = Augmentation(self.image_size, self.framing, skip, jitter, self.settings.mirror)
         is_optional = not self.settings.stored_views
         try:
@@ -262,7 +262,7 @@ class StoredViews(Pixels):
     def _draws(self, table: Table, jitter: bool) -> dict[str, list[Draw]]:
         varies = (self.is_augmented or jitter) and not table.has_questions
         images = [Draw("image", n) for n in range(self.views if varies else 1)]
-        views = [Draw("view", n) for n in range(0 if self.settings.aux == "none" else self.views)]
+        views = [Draw("view", n) for n in range(self.views if self.settings.uses_views else 0)]
         return {TRAIN: images + views} | ({VAL: [WHOLE]} if table.val_split else {})
 
 
@@ -333,7 +333,7 @@ def source_of(settings: "Settings", stays_frozen: bool = True) -> Source:
     if reads_text(settings.head) or (settings.head and has_text_tower(settings.backbone)):
         return StoredEmbeddings(settings)
     pixels = Pixels(settings)
-    is_fixed = settings.head and settings.aux == "none" and not pixels.is_augmented
+    is_fixed = settings.head and not (settings.uses_views or pixels.is_augmented)
     return FrozenClassifier(settings) if is_fixed and stays_frozen else pixels
 
 

@@ -86,7 +86,7 @@ def _carried_over(spec: RunSpec, run: Run) -> Any:
 def _wrapped(model: keras.Model, spec: RunSpec) -> keras.Model:
     """A user's own model stays bare where it can, so that their callbacks see it and no wrapper."""
     settings = spec.settings
-    if isinstance(model, RelViT) or (settings.aux == "none" and not isinstance(model, BaseModel)):
+    if isinstance(model, RelViT) or not (settings.uses_views or isinstance(model, BaseModel)):
         return model
     if settings.rubi and not isinstance(model, RUBi):
         model = RUBi(model)

@@ -94,7 +94,7 @@ def compare(
             scores[name].append(_scores(folder, validation_only))
             seconds[name].append(sum(epoch["seconds"] for epoch in folder.read_history()))
             untrained[name] += folder.kept_epoch(metric) == 0
-            _free_memory()
+            free_memory()
 
     baseline = next(iter(variants))
     result = {
@@ -161,7 +161,7 @@ def _try_building(spec: RunSpec) -> None:
     with Experiment.from_spec(spec) as experiment:
         if not spec.begun:
             build_model(spec, experiment.steps_per_epoch)
-    _free_memory()
+    free_memory()
 
 
 def _scores(folder: RunFolder, validation_only: bool) -> dict[str, float]:
@@ -183,7 +183,7 @@ def last_epochs_scores(folder: RunFolder) -> dict[str, float]:
         return _scores(folder, validation_only=False)
     restore_part(folder.checkpoint, run.model)
     scores = headlines(evaluate(run, None))
-    _free_memory()
+    free_memory()
     return scores
 
 
@@ -202,7 +202,7 @@ def against_the_first(scores: Mapping[str, list[dict[str, float]]]) -> dict[str,
     return {split: of_split(split) for split in scores[baseline][0]}
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     import keras
 
     keras.backend.clear_session()

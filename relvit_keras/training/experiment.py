@@ -156,9 +156,9 @@ class Experiment:
             table,
             TRAIN,
             features=stores.get(TRAIN),
-            views=settings.aux != "none",
+            views=settings.uses_views,
             jitter=jitter,
-            skip=settings.skip_augmentations,
+            skip=settings.skipped_augmentations,
             epochs=self._spec.epochs or [0],  # Keras looks at a batch even if it trains on none.
             **shared,
         )

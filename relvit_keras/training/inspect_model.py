@@ -150,17 +150,19 @@ def of_dtype(model: keras.Layer) -> _Values:
 
 def of_training(model: keras.Model, table: Table, settings: Settings) -> _Values:
     """What its wrappers tell, and any loss and optimizer that it is compiled with."""
-    values = of_wrappers(model)
+    values = of_wrappers(model, table)
     if model.compiled:
         values |= of_loss(model.loss, table, settings) | _of_optimizer(model.optimizer, settings)
     return values
 
 
-def of_wrappers(model: keras.Model) -> _Values:
+def of_wrappers(model: keras.Model, table: Table) -> _Values:
     chain = wrapping.wrappers_and_task(model)
     values: _Values = {"rubi": any(isinstance(one, RUBi) for one in chain), "aux": "none"}
     if arguments := _relvit_arguments(model):
         values |= {name: arguments[rule.relvit] for name, rule in DECLARED.items() if rule.relvit}
+    if not table.has_questions:
+        values["view_loss"] = bool((relvit := relvit_in(model)) and relvit._view_loss)
     return values
 
 
@@ -179,7 +181,7 @@ def facts_of(
 ) -> ModelFacts:
     """Of a compiled model."""
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    covered = {declared.relvit for declared in DECLARED.values()}
+    covered = {"view_loss", *(declared.relvit for declared in DECLARED.values())}
     relvit = {
         name: value for name, value in _relvit_arguments(model).items() if name not in covered
     }

@@ -80,13 +80,15 @@ def _adopt_model(
     trial = _try_out(task_model, path, table, encoder, size)
     found = reading.inspect_model(model, table, settings, parts.backbone, encoder, size)
 
-    values, wrappers = dict(found.settings), reading.of_wrappers(model)
+    values, wrappers = dict(found.settings), reading.of_wrappers(model, table)
     if reading.relvit_in(model):
         values |= wrappers
     else:
         values |= {"rubi": True} if wrappers["rubi"] else {}
         obstacle = _obstacle_to_relvit(model, found.backbone, size, trial.backbone_sees_pixels)
         values |= _without_relvit(obstacle, settings, table)
+        if settings.view_loss and _has_own_steps(model):
+            raise InputError(f"view_loss is computed by the RelViT wrapper, and {obstacle}")
     settings = _taking_over(settings, values)
 
     if model.compiled:

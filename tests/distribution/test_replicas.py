@@ -16,7 +16,7 @@ from tests.helpers import BACKEND, ROOT, SHORT_FLAGS, python
 
 pytestmark = pytest.mark.every_backend
 distributes = pytest.mark.skipif(BACKEND == "torch", reason="Keras has no distribution on it")
-NAMES = ["clipped", "accumulated", "adaptive", *["uneven"] * (BACKEND == "tensorflow")]
+NAMES = ["clipped", "accumulated", "adaptive", "dictionary", *["uneven"] * (BACKEND == "tensorflow")]
 TWO_CPUS = """
 import sys, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -72,7 +72,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_two_replicas_end_as_one_device_does(saved, name):
     expected = np.load(saved / f"{name} one 0.npz")
-    for part in ("slots", "writes", "centers", "kernel_"):  # The last is the teacher's.
+    state = "pooled" if name == "dictionary" else "centers"
+    for part in ("slots", "writes", state, "kernel_"):  # The last is the teacher's.
         assert any(expected[key].any() for key in expected if part in key)
     for replica in range(2):
         found = np.load(saved / f"{name} two {replica}.npz")

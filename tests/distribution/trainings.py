@@ -13,13 +13,13 @@ import numpy as np
 import relvit_keras as rk
 
 
-def photos(table, optimizer, batch_size=8, accumulate=1, schedule="paper", **compiling):
+def photos(table, optimizer, batch_size=8, accumulate=1, method=(), **compiling):
     from tests.helpers import small_backbone
 
     classifier = rk.models.InteractionClassifier(small_backbone(), table.labels)
     # A queue of one leaves no draw, and a fast teacher shows any difference.
     options = {"mode": "relvit+esvit", "symmetric": True, "queue_size": 1, "momentum": 0.5}
-    model = rk.models.RelViT(classifier, len(table.concepts), schedule=schedule, **options)
+    model = rk.models.RelViT(classifier, len(table.concepts), **options | dict(method))
     metrics = [rk.metrics.MeanAveragePrecision(len(table.labels))]
     model.compile(optimizer, rk.losses.InteractionLoss(), metrics=metrics, **compiling)
     train, val = (
@@ -40,7 +40,12 @@ def accumulated(table):
 
 
 def adaptive(table):
-    return photos(table, keras.optimizers.SGD(0.1), schedule="adaptive")
+    return photos(table, keras.optimizers.SGD(0.1), method={"schedule": "adaptive"})
+
+
+def dictionary(table):
+    method = {"projection": "dictionary", "symmetric": False, "view_loss": True}
+    return photos(table, keras.optimizers.SGD(0.01), method=method, jit_compile=True)
 
 
 def uneven(_):
