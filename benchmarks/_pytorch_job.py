@@ -1,4 +1,4 @@
-"""What `relvit train --aux relvit` does, as a script in PyTorch with none of this package in it.
+"""What `relvit train --aux-projection mlp` does, as a PyTorch script with none of this package.
 
 python benchmarks/_pytorch_job.py TABLE OUT IMAGE_SIZE EPOCHS SEED
 """

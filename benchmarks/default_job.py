@@ -1,4 +1,4 @@
-"""Time the whole of `relvit train --aux relvit`, beside the same job in PyTorch.
+"""Time the whole of `relvit train` with the paper's RelViT, beside the same job in PyTorch.
 
 python benchmarks/default_job.py [TABLE] [--short] [--only job|steps] [--json]
 
@@ -67,6 +67,7 @@ def race_jobs(table: Path, epochs: int, seed: int, folder: Path) -> list[dict[st
     digests([str(weights), *(row.image for row in rk.data.load_table(table).records)])
     script = Path(__file__).with_name("_pytorch_job.py")
     ours = ["-m", "relvit_keras", "train", table, "--out", folder / "run", "--aux", "relvit"]
+    ours += ["--aux-projection", "mlp"]
     ours += ["--framing", "crop", "--mirror"]  # As the PyTorch job augments its images.
     commands = {
         "PyTorch": [script, table, folder / "pytorch", JOB_SIZE, epochs, seed],

@@ -1,4 +1,4 @@
-"""Does RelViT help with pairs of a relation and an object that training never shows?
+"""What does RelViT do to unseen pairs, when the backbone starts from random weights?
 
     python recipes/study_relations.py
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import relvit_keras as rk
 
-study = rk.recipes.Study("relations", seeds=5)
+study = rk.recipes.Study("relations", seeds=20)
 flags = study.flags
 
 # Tuning has scenes of its own, and holds out other pairs, so it learns nothing of the test.
@@ -31,7 +31,7 @@ common = rk.training.Settings(
     skip_augmentations=("hue", "grey", "crop"),  # Each could change the label.
     learning_rate=1e-2,  # The best for each variant, under --tune.
 )
-variants = {aux: replace(common, aux=aux) for aux in ("none", "esvit", "relvit")}
+variants = {aux: replace(common, aux=aux) for aux in ("none", "relvit")}
 
 if flags.tune:
     study.tune(table, variants, [3e-3, 1e-2, 3e-2])

@@ -187,7 +187,8 @@ class Settings:
         None,
         "What the auxiliary losses compare features through. dictionary takes cosines with the "
         "dictionary's entries, and mlp is the paper's pair of learned heads.",
-        unset="dictionary for relvit; mlp for dino and esvit, and with --aux-schedule",
+        unset="dictionary for relvit on labels with a pretrained backbone and no --aux-schedule, "
+        "and otherwise mlp",
         choices=choices.PROJECTIONS, relvit="projection",
     )
     aux_weight: float | None = setting(
@@ -465,7 +466,7 @@ def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> 
         epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
         backbone_learning_rate=settled["learning_rate"] / slower,
     )
-    settings = _with_projection(settings)
+    settings = _with_projection(settings, table)
     for name in ("concepts", "max_concepts"):
         if not settings.uses_concepts and getattr(settings, name) != DEFAULTS[name]:
             raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {settings.aux!r}")
@@ -474,11 +475,13 @@ def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> 
     return settings
 
 
-def _with_projection(settings: Settings) -> Settings:
+def _with_projection(settings: Settings, table: Table) -> Settings:
     """Fill in the projection, and the settings whose defaults depend on it."""
     if settings.aux == "none":
         return settings
-    is_ours = "relvit" in str(settings.aux) and not settings.aux_schedule
+    # The dictionary holds the student near the teacher, which pays only if that is pretrained.
+    is_suited = sources.is_pretrained(settings.backbone) and not table.has_questions
+    is_ours = is_suited and "relvit" in str(settings.aux) and not settings.aux_schedule
     settings = _or(settings, aux_projection="dictionary" if is_ours else "mlp")
     usual = choices.PROJECTIONS[str(settings.aux_projection)]._asdict()
     values = {name: usual[rule.relvit] for name, rule in DECLARED.items() if rule.relvit in usual}

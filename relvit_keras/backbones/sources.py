@@ -103,6 +103,11 @@ ARCHITECTURES = {
 }
 
 
+def is_pretrained(name: str) -> bool:
+    """False too for a user's own backbone, of which that is not known."""
+    return not (name in UNTRAINED or name.startswith(OWN))
+
+
 def is_preset(name: str) -> bool:
     """Whether it names a model of this package's or of the hub's, and not a user's file."""
     return name in PVT_SIZES or name in UNTRAINED or name.startswith(hub_cache.PREFIX)

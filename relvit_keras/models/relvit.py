@@ -56,8 +56,8 @@ class RelViT(backend.BaseModel):
         mode: `"relvit"`; `"esvit"`, whose targets come from the image's other view;
             `"relvit+esvit"`; `"dino"`, which is EsViT's global loss alone; or `"none"`.
         projection: What turns tokens into the distributions that the losses compare. `"mlp"` is the
-            paper's pair of learned heads. `"dictionary"` is ours, and suits fine-tuning: it takes
-            cosines with the dictionary's entries, and its teacher sees the task's own image.
+            paper's pair of learned heads. `"dictionary"` is ours, for a pretrained backbone: it
+            takes cosines with the dictionary's entries, and its teacher sees the task's own image.
         view_loss: Also take the task's loss on the student's view, and average the two. It works
             in any mode. The labels must hold for the views.
         alpha: The weight of the auxiliary losses. By default 0.1, or 1 with the dictionary.
@@ -260,13 +260,16 @@ class RelViT(backend.BaseModel):
         if student_tokens is None:
             student_tokens = self._student_tokens(second, batch.get("apart"))
 
-        step: Projection = ThroughHeads(auxiliary, self._backbone())
-        targets = {"view": teacher_tokens}
+        targets, concepts = {"view": teacher_tokens}, None
         if (dictionary := auxiliary.dictionary) is not None:
             concepts = as_concept_ids(batch["concepts"], dictionary.num_concepts)
+        step = (
+            ThroughHeads(auxiliary, self._backbone())
+            if self._has_heads
+            else ThroughDictionary(auxiliary, twice(concepts))
+        )
+        if dictionary is not None:
             concept = self._draw_concept(concepts)  # (B,)
-            if not self._has_heads:
-                step = ThroughDictionary(auxiliary, twice(concepts))
             targets["concept"] = dictionary.read(teacher_tokens, twice(concept))  # Or its own.
             dictionary.write(ops.split(teacher_tokens, 1 + symmetric)[0], concept)
 
@@ -384,7 +387,7 @@ class RelViT(backend.BaseModel):
         if self._step is not None:
             return self._step
         if self.auxiliary is None:
-            raise InputError("this model was made without the auxiliary losses, and lacks its head")
+            raise InputError("this model was made with no auxiliary loss")
         if not self._has_heads:
             raise InputError(
                 "with projection='dictionary' the losses need a batch's concepts, so they can be "

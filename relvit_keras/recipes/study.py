@@ -40,13 +40,19 @@ class Study:
         seeds: The default of `--seeds`.
         table: Describes the table that the study takes as its argument, if it draws none.
         first_seed: The default of `--first-seed`, for a study that loops over the seeds itself.
+        parts: The choices of `--part`, if the study has several. Each gets a folder of its own.
 
     Attributes:
-        flags: `out`, `seeds`, `tune`, and any `table` and `first_seed`.
+        flags: `out`, `seeds`, `tune`, and any `table`, `first_seed` and `part`.
     """
 
     def __init__(
-        self, name: str, seeds: int, table: str = "", first_seed: int | None = None
+        self,
+        name: str,
+        seeds: int,
+        table: str = "",
+        first_seed: int | None = None,
+        parts: Sequence[str] = (),
     ) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         summary = "Compare variants over several seeds. Run it again to continue where it stopped."
@@ -67,6 +73,9 @@ class Study:
                 default=first_seed,
                 help="Count the seeds up from this one. (default: %(default)s)",
             )
+        if parts:
+            summary = "The part of the study to run. (default: %(default)s)"
+            parser.add_argument("--part", choices=parts, default=parts[0], help=summary)
         parser.add_argument(
             "--tune",
             action="store_true",
@@ -75,7 +84,9 @@ class Study:
         self.flags = parser.parse_args()
         if self.flags.seeds < 1:
             parser.error("--seeds must be 1 or more")
-        self.flags.out /= "tuning" if self.flags.tune else "test"
+        self.flags.out /= Path(
+            self.flags.part if parts else "", "tuning" if self.flags.tune else "test"
+        )
         behave_as_a_command()
 
     def drawn(self, draw: Callable[[Path], Path]) -> Table:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.backbones.siglip import embed_labels, has_text_tower
-from relvit_keras.backbones.sources import OWN, UNTRAINED
+from relvit_keras.backbones.sources import is_pretrained
 from relvit_keras.choices import (
     HEAD_LEARNING_RATE,
     HEADS,
@@ -47,7 +47,7 @@ _MOST_LABELS_PROBED = 2000  # With more, the rows that the probe can hold are to
 class Recognition(Task):
     name = RECOGNITION
     default_model = "classifier"
-    is_guided = False  # On validation pairs it gained nothing, and took nearly twice as long.
+    is_guided = False  # It gains about a point of mAP, and takes twice as long.
     has_thresholds = True
     takes = "takes no questions"
     activation = "sigmoid"
@@ -158,11 +158,11 @@ class Recognition(Task):
 
         if settings.probe == "off" or not self._is_ours(model):
             return None
-        is_pretrained = not (settings.backbone in UNTRAINED or settings.backbone.startswith(OWN))
         # On a frozen backbone, the text head's epochs are themselves a probe.
         is_redundant = reads_text(model.head) and settings.trainable_blocks == 0
         can_be_kept = table.val_split and len(table.labels) <= _MOST_LABELS_PROBED
-        is_usual = is_pretrained and can_be_kept and not (is_redundant or settings.recipe)
+        is_wanted = is_pretrained(settings.backbone) and not (is_redundant or settings.recipe)
+        is_usual = is_wanted and can_be_kept
         if not ((settings.probe == "on" or is_usual) and settings.epochs):
             return None
         if not model.built:

@@ -1,6 +1,7 @@
 """The signatures and flags that an earlier release's manual showed still bind.
 
-`documented.txt` lists them. Add to it at each release, and never take anything out.
+`documented.txt` lists them. Add to it at each release. A line may go only with an upgrade step in
+`CHANGELOG.md`.
 """
 
 import inspect

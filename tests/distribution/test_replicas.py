@@ -16,7 +16,13 @@ from tests.helpers import BACKEND, ROOT, SHORT_FLAGS, python
 
 pytestmark = pytest.mark.every_backend
 distributes = pytest.mark.skipif(BACKEND == "torch", reason="Keras has no distribution on it")
-NAMES = ["clipped", "accumulated", "adaptive", "dictionary", *["uneven"] * (BACKEND == "tensorflow")]
+NAMES = [
+    "clipped",
+    "accumulated",
+    "adaptive",
+    "dictionary",
+    *["uneven"] * (BACKEND == "tensorflow"),
+]
 TWO_CPUS = """
 import sys, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]

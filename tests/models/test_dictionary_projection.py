@@ -150,9 +150,7 @@ def test_a_step_reads_a_bounded_part_of_the_dictionary(monkeypatch):
     read = []
     for name in ("read_rows", "read_cells"):
         function = getattr(rk.backend, name)
-        monkeypatch.setattr(
-            rk.backend, name, lambda *a, f=function: read.append(f(*a)) or read[-1]
-        )
+        monkeypatch.setattr(rk.backend, name, lambda *a, f=function: read.append(f(*a)) or read[-1])
     model = RelViT(functional_model(small_backbone()), 1615, projection="dictionary")
     model.compile("sgd", InteractionLoss(), run_eagerly=True, jit_compile=False)
     model.train_on_batch(INPUTS, LABELS)

@@ -48,10 +48,11 @@ def planned(study, monkeypatch):
         return stopped.value.args
 
     monkeypatch.setattr(rk.training, "compare", stop)
+    monkeypatch.setattr(rk.recipes.Study, "scored", lambda _, name, seed, *run: stop(*run))
     return plan
 
 
-def photo_table(path, train=20, extra=""):
+def photo_table(path, train=60, extra=""):
     rows = [
         f"{label}_{split}_{number:02}.jpg,{label},{split}"
         for split, count in (("train", train), ("test", 30))
@@ -74,37 +75,44 @@ def test_tuning_sees_no_test_scene_or_unseen_pair(planned, drawn_once):
 
 def test_the_first_photos_of_each_action_are_taken_by_name(planned, tmp_path):
     photos = photo_table(tmp_path / "photos.csv")
-    table, _ = planned("actions", photos)
-    for split, source, numbers in [
-        ("train", "train", range(10)),
-        ("val", "train", range(10, 16)),
-        ("test", "test", range(25)),
-    ]:
-        assert [Path(row.image).stem for row in table.rows(split)] == [
-            f"{label}_{source}_{number:02}" for label in ("cook", "read") for number in numbers
-        ]
-    tuning, _ = planned("actions", photos, "--tune")
-    assert set(tuning.records) == set(table.records) - set(table.rows("test"))
+    for flags, tested in [([], ("test", range(25))), (["--tune"], ("train", range(30, 55)))]:
+        table, _ = planned("relvit", photos, *flags)
+        taken = {"train": ("train", range(25)), "val": ("train", range(25, 30)), "test": tested}
+        for split, (source, numbers) in taken.items():
+            assert [Path(row.image).stem for row in table.rows(split)] == [
+                f"{label}_{source}_{number:02}" for label in ("cook", "read") for number in numbers
+            ]
 
 
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"train": 10}, "'cook' has 10 train rows, and needs 16"),
+        ({"train": 10}, "'cook' has 10 train rows, and needs 30"),
         ({"extra": "both.jpg,cook|read,train"}, "one label a photo"),
     ],
 )
 def test_a_table_that_does_not_suit_the_study_is_refused(study, tmp_path, table, message):
     with pytest.raises(rk.InputError, match=message):
-        study("actions", photo_table(tmp_path / "photos.csv", **table))
+        study("relvit", photo_table(tmp_path / "photos.csv", **table))
 
 
 def test_the_study_of_pairs_tunes_on_training_rows_alone(planned, scenes):
-    table, variants = planned("pairs", scenes)
-    assert [one.aux_schedule for one in variants.values()][1:] == ["paper", "adaptive"]
-    tuning, _ = planned("pairs", scenes, "--tune")
+    table, _ = planned("relvit", scenes, "--part", "pairs")
+    tuning, _ = planned("relvit", scenes, "--part", "pairs", "--tune")
     assert {row.image for row in table.rows("test")}.isdisjoint(r.image for r in tuning.records)
     assert set(tuning.labels) - {row.labels[0] for row in tuning.rows("train")}
+
+
+def test_a_scored_run_is_trained_once_and_only_under_its_settings(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["study.py", "--out", str(tmp_path)])
+    study, table = rk.recipes.Study("x", 1), rk.data.load_table(scenes)
+    settings = rk.training.Settings(backbone="tiny_cnn", image_size=16, epochs=1)
+    result = study.scored("plain", 3, table, settings)
+    run = rk.train(table, tmp_path / "run", replace(settings, seed=3))
+    assert result["scores"]["test"] == pytest.approx(run.evaluate()["test"]["map"], abs=1e-3)
+    assert study.scored("plain", 3, table, settings) == result  # Even its seconds.
+    with pytest.raises(rk.InputError, match="is of other settings"):
+        study.scored("plain", 3, table, replace(settings, epochs=2))
 
 
 def test_the_teachers_settings_reach_the_model(study, drawn_once, monkeypatch):

@@ -9,6 +9,8 @@ import relvit_keras as rk
 from relvit_keras.metrics.paired import paired_difference
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.migrate import as_comparison_began
+from relvit_keras.settings import with_defaults
+from tests.helpers import ROOT
 
 FLAGS = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1, "--aux", "none", "--seeds", 2
 
@@ -110,3 +112,14 @@ def test_each_variant_of_an_earlier_comparison_goes_on_as_it_began(order, questi
         for m in order
     }
     assert found == {"lr-mcan": 8, "mcan": rk.training.Settings.num_capsules}
+
+
+def test_an_earlier_comparison_keeps_the_papers_heads_and_gains_no_relvit(scenes):
+    runs = [RunFolder(ROOT / "tests/compatibility/stored/e538aab/probed")]
+    table = rk.data.load_table(scenes)
+    plain, guided = (
+        with_defaults(as_comparison_began(rk.training.Settings(aux=aux), table, runs), table)
+        for aux in (None, "relvit")
+    )
+    assert plain.aux == "none"
+    assert (guided.aux_projection, guided.aux_schedule) == ("mlp", "adaptive")

@@ -94,6 +94,28 @@ def test_a_signal_saves_first(relvit, command, untouched, tmp_path, during_train
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.every_backend
+@pytest.mark.slow_on("tensorflow", "jax")
+@pytest.mark.parametrize(
+    ("table", "flags"),
+    [("scenes", ["--view-loss"]), ("question_scenes", ["--aux", "esvit", "--model", "mcan"])],
+)
+def test_the_dictionary_projection_resumes_exactly(
+    table, flags, request, relvit, tmp_path, during_training
+):
+    command = ["train", request.getfixturevalue(table), *SHORT_FLAGS, *flags, "--epochs", 1]
+    command += ["--aux-projection", "dictionary", "--resume", "--out"]
+    relvit(*command, tmp_path / "whole")
+    during_training(2, lambda _: signal.raise_signal(signal.SIGINT))
+    relvit(*command, tmp_path / "stopped", status=130)
+    assert reached(tmp_path / "stopped") == (0, 2)
+    relvit(*command, tmp_path / "stopped")
+    assert_same_checkpoint(tmp_path / "stopped", tmp_path / "whole")
+    run = rk.load_run(tmp_path / "stopped")
+    assert (run.settings.aux_projection, run.settings.aux_weight) == ("dictionary", 1)
+    assert bool(run.settings.view_loss) == (table == "scenes")
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(relvit, command, tmp_path, during_training):
     caps = resource.getrlimit(resource.RLIMIT_FSIZE)
     during_training(5, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, caps[1])))
