@@ -17,6 +17,8 @@ from relvit_keras.models.auxiliary import AuxiliaryTasks
 _CENTER_MOMENTUM = 0.9
 _SAMPLED_TOKENS = 1024
 _NO_ENTRY = -1e4  # In place of a cosine, so that a softmax gives it nothing.
+# The student's logits, the target's, and the target's centre.
+_Compared = tuple[Tensor, Tensor, Tensor]
 
 
 class Projection(ABC):
@@ -40,8 +42,8 @@ class Projection(ABC):
         return distillation.local_loss(*logits, *tokens, **self._temperatures("local"))
 
     @abstractmethod
-    def _compared(self, scope: str, student: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-        """The logits of both, (B, D) or in the local scope (B, N, D), and the target's centre."""
+    def _compared(self, scope: str, student: Tensor, target: Tensor) -> _Compared:
+        """The logits are (B, D) in the global scope, and (B, N, D) in the local one."""
 
     def _temperatures(self, scope: str) -> dict[str, float]:
         known = self._auxiliary.temperatures
@@ -55,7 +57,7 @@ class ThroughHeads(Projection):
         super().__init__(auxiliary)
         self._backbone = backbone
 
-    def _compared(self, scope: str, student: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    def _compared(self, scope: str, student: Tensor, target: Tensor) -> _Compared:
         auxiliary = self._auxiliary
         if scope not in auxiliary.heads:
             raise InputError(f"this model was made without the {scope} loss, and so lacks its head")
@@ -118,7 +120,7 @@ class ThroughDictionary(Projection):
         logits, temperature = self._logits("global", student_tokens), self._auxiliary.temperatures
         return distillation.contrastive_loss(logits, self._positives, temperature["global"])
 
-    def _compared(self, scope: str, student: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    def _compared(self, scope: str, student: Tensor, target: Tensor) -> _Compared:
         return self._logits(scope, student), self._logits(scope, target), 0.0
 
     def _logits(self, scope: str, tokens: Tensor) -> Tensor:

@@ -271,7 +271,7 @@ class RelViT(backend.BaseModel):
         if dictionary is not None:
             concept = self._draw_concept(concepts)  # (B,)
             targets["concept"] = dictionary.read(teacher_tokens, twice(concept))  # Or its own.
-            dictionary.write(ops.split(teacher_tokens, 1 + symmetric)[0], concept)
+            dictionary.write(ops.split(teacher_tokens, 2 if symmetric else 1)[0], concept)
 
         compute = {"global": self.compute_global_loss, "local": self.compute_local_loss}
         self._step, losses = step, []
