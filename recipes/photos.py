@@ -34,9 +34,12 @@ with rk.training.Experiment(out, table, given, resume) as experiment:
         )
         exclusive = settings.exclusive == "on"  # Every row has one label.
         classifier = rk.models.InteractionClassifier(backbone, table.labels, exclusive=exclusive)
-        schedule = settings.aux_schedule or "adaptive"
         model = rk.models.RelViT(
-            classifier, len(table.concepts), mode=settings.aux, schedule=schedule
+            classifier,
+            len(table.concepts),
+            mode=settings.aux,
+            projection=settings.aux_projection or "mlp",
+            schedule=settings.aux_schedule or "paper",
         )
         loss: keras.Loss = rk.losses.InteractionLoss()
         activation = "softmax" if exclusive else "sigmoid"

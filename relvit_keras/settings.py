@@ -366,7 +366,7 @@ class Settings:
         choices.require_known_augmentations(self.skip_augmentations)
         for name, declared in DECLARED.items():
             declared.require_valid(name, getattr(self, name))
-        choices.require_schedule_suits(self.aux_projection, self.aux_schedule)
+        choices.require_schedule_suits(*map(self.given.get, ("aux_projection", "aux_schedule")))
         if self.glove and self.text_encoder:
             raise InputError("glove and text_encoder each supply the words' vectors; choose one")
         if self.trainable_blocks == 0 and self.aux not in (None, "none"):
@@ -383,8 +383,8 @@ class Settings:
     @property
     def uses_concepts(self) -> bool:
         """Whether there is a dictionary, which files its entries by concept."""
-        is_head = self.aux_projection == "dictionary" and self.aux != "none"
-        return is_head or "relvit" in str(self.aux)
+        is_projection = self.aux_projection == "dictionary" and self.aux != "none"
+        return is_projection or "relvit" in str(self.aux)
 
     @property
     def uses_views(self) -> bool:
@@ -416,7 +416,8 @@ class Settings:
         """Return a copy with the defaults filled in that depend on the table or on each other.
 
         This is for a script that builds its own `RelViT`, so an unset `aux` becomes "relvit" if any
-        block trains. `train` and `Experiment` leave RelViT out for labels, unless it is asked for.
+        block trains, with the constructor's projection. `train` and `Experiment` leave RelViT out
+        for labels, unless it is asked for.
         """
         return with_defaults(self, table, is_guided=True)
 
@@ -442,8 +443,15 @@ def filled_in(settings: Settings, **values: Any) -> Settings:
     return replace(settings, **values, _unchosen=vars(settings)["_unchosen"] | unchosen)
 
 
-def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> Settings:
-    """Fill in what is unset. With `is_guided`, any backbone that trains gets RelViT."""
+def with_defaults(
+    settings: Settings, table: Table, is_guided: bool = False, brings_weights: bool = False
+) -> Settings:
+    """Fill in what is unset.
+
+    Args:
+        is_guided: Whether a script builds its own `RelViT`, for any backbone that trains.
+        brings_weights: Whether the user made the backbone, so that it may be untrained.
+    """
     task = task_of(table)
     settings = _or(settings, model=task.default_model)
     _require_suited(settings, table)
@@ -466,7 +474,10 @@ def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> 
         epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
         backbone_learning_rate=settled["learning_rate"] / slower,
     )
-    settings = _with_projection(settings, table)
+    # The dictionary holds the student near the teacher, which pays only if that is pretrained.
+    is_known = not (is_guided or brings_weights or settings.backbone.endswith(".keras"))
+    is_pretrained = is_known and sources.is_pretrained(settings.backbone)
+    settings = _with_projection(settings, is_pretrained and not table.has_questions)
     for name in ("concepts", "max_concepts"):
         if not settings.uses_concepts and getattr(settings, name) != DEFAULTS[name]:
             raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {settings.aux!r}")
@@ -475,19 +486,19 @@ def with_defaults(settings: Settings, table: Table, is_guided: bool = False) -> 
     return settings
 
 
-def _with_projection(settings: Settings, table: Table) -> Settings:
-    """Fill in the projection, and the settings whose defaults depend on it."""
+def _with_projection(settings: Settings, suits_dictionary: bool) -> Settings:
+    """Fill in the projection and what depends on it, anew where an earlier call did."""
     if settings.aux == "none":
         return settings
-    # The dictionary holds the student near the teacher, which pays only if that is pretrained.
-    is_suited = sources.is_pretrained(settings.backbone) and not table.has_questions
-    is_ours = is_suited and "relvit" in str(settings.aux) and not settings.aux_schedule
-    settings = _or(settings, aux_projection="dictionary" if is_ours else "mlp")
-    usual = choices.PROJECTIONS[str(settings.aux_projection)]._asdict()
+    given = settings.given
+    is_ours = suits_dictionary and settings.aux == "relvit" and "aux_schedule" not in given
+    projection = given.get("aux_projection", "dictionary" if is_ours else "mlp")
+    usual = choices.PROJECTIONS[projection]._asdict() | {
+        "projection": projection,
+        "schedule": "adaptive" if projection == "mlp" else None,
+    }
     values = {name: usual[rule.relvit] for name, rule in DECLARED.items() if rule.relvit in usual}
-    if settings.aux_projection == "mlp":
-        values["aux_schedule"] = "adaptive"
-    return _or(settings, **values)
+    return filled_in(settings, **{name: given.get(name, value) for name, value in values.items()})
 
 
 def _or(settings: Settings, **defaults: Any) -> Settings:

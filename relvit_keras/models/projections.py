@@ -145,4 +145,6 @@ class _Keys:
         return ops.matmul(self._centered(vectors), ops.transpose(self._directions))
 
     def _centered(self, vectors: Tensor) -> Tensor:
-        return ops.normalize(ops.cast(vectors, "float32") - self._mean, axis=-1)
+        centered = ops.cast(vectors, "float32") - self._mean
+        # Not `ops.normalize`, whose gradient at 0 is NaN.
+        return centered * ops.rsqrt(ops.sum(ops.square(centered), -1, keepdims=True) + 1e-12)

@@ -275,12 +275,13 @@ class RelViT(backend.BaseModel):
 
         compute = {"global": self.compute_global_loss, "local": self.compute_local_loss}
         self._step, losses = step, []
-        for (source, scope), tracker in zip(auxiliary.terms, auxiliary.loss_trackers, strict=True):
-            step.source = source
-            loss = _as_scalar(compute[scope](student_tokens, targets[source]), scope)
-            tracker.update_state(loss)
-            losses.append(loss)
-        self._step = None
+        try:
+            for (source, scope), mean in zip(auxiliary.terms, auxiliary.loss_trackers, strict=True):
+                step.source = source
+                losses.append(_as_scalar(compute[scope](student_tokens, targets[source]), scope))
+                mean.update_state(losses[-1])
+        finally:
+            self._step = None
         if isinstance(step, ThroughHeads):
             step.update_centers(targets, getattr(self, "optimizer", None))
         return sum(losses)

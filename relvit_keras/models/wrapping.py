@@ -220,7 +220,8 @@ def pick(batch: Mapping[str, Tensor], keys: Any) -> Any:
 def outputs_of(layer: keras.Layer) -> Iterator[list[Any]]:
     """A list that gets what `layer` returns, each time that a model calls it in the block."""
     outputs: list[Any] = []
-    call, own = layer.call, vars(layer).get("call")
+    call = layer.call
+    own = {"call": call} if "call" in vars(layer) else {}
 
     @wraps(call)
     def watched(*inputs: Any, **options: Any) -> Any:
@@ -231,7 +232,8 @@ def outputs_of(layer: keras.Layer) -> Iterator[list[Any]]:
     try:
         yield outputs
     finally:
-        vars(layer).update(call=own) if own else vars(layer).pop("call")
+        del vars(layer)["call"]
+        vars(layer).update(own)
 
 
 def export_task_model(

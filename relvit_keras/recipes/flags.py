@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 from typing import Any
 
+from relvit_keras.choices import PROJECTIONS
 from relvit_keras.cli.startup import keep_freed_memory, show_messages
 from relvit_keras.declaration import add_flag
 from relvit_keras.errors import InputError, require_choice
@@ -142,6 +143,9 @@ class Flags(ArgumentParser):
         """
         flags = self.parse_args()
         behave_as_a_command()
+        if "aux_projection" in flags:
+            self._default_to(aux_weight=PROJECTIONS[flags.aux_projection].alpha)
+            flags = self.parse_args()
         out = flags.out or Path("runs", self._run_name(flags))
         if authors and flags.settings == "authors":
             self.set_defaults(**authors)

@@ -290,7 +290,7 @@ def _with_own_parts(
 
 
 def _with_defaults(given: Settings, table: Table, parts: Parts | None) -> Settings:
-    settings = with_defaults(given, table)
+    settings = with_defaults(given, table, brings_weights=bool(parts and parts.brings_weights))
     if parts and parts.model is not None and parts.backbone is None and not parts.optimizer:
         return filled_in(settings, backbone_learning_rate=settings.learning_rate)
     return settings

@@ -91,7 +91,7 @@ def launch(spec: RunSpec, callbacks: Iterable[Any] = ()) -> bool:
     _log.info(
         f"{len(table.labels)} {terms(table).labels}; rows: {rows}. Training {settings.model} on "
         f"{settings.backbone} at {settings.image_size} px for {settings.epochs} epochs, with aux "
-        f"{settings.aux}."
+        f"{settings.aux}{f' ({settings.aux_projection})' * (settings.aux != 'none')}."
     )
 
     from relvit_keras.training.building import build_model, may_unfreeze

@@ -1,5 +1,7 @@
 """When RelViT trains unasked, and in which form."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,6 +24,7 @@ def resolved(table, flags):
         ("--view-loss", ("none", None, None, None)),
         ("--aux relvit", ("relvit", "dictionary", None, 1)),
         ("--aux relvit --backbone tiny_cnn", ("relvit", "mlp", "adaptive", 0.1)),
+        ("--aux relvit --backbone mine.keras", ("relvit", "mlp", "adaptive", 0.1)),
         ("--aux esvit", ("esvit", "mlp", "adaptive", 0.1)),
         ("--aux-projection mlp", ("relvit", "mlp", "adaptive", 0.1)),
         ("--aux-weight 0.1", ("relvit", "dictionary", None, 0.1)),
@@ -35,6 +38,18 @@ def test_labels_train_with_relvit_only_if_a_flag_asks(scenes, flags, expected):
     found = resolved(scenes, flags)
     assert (found.aux, found.aux_projection, found.aux_schedule, found.aux_weight) == expected
     assert found.view_loss == (flags == "--view-loss")
+
+
+def test_a_change_of_projection_brings_its_own_defaults(scenes):
+    table, filled = rk.data.load_table(scenes), resolved(scenes, "--aux relvit")
+    for found in (
+        with_defaults(replace(filled, aux_projection="mlp"), table),
+        with_defaults(replace(filled, aux_schedule="adaptive"), table),
+        with_defaults(filled, table, brings_weights=True),
+        Settings().for_table(table),
+    ):
+        assert (found.aux_projection, found.aux_schedule) == ("mlp", "adaptive")
+        assert (found.aux_weight, found.teacher_momentum) == (0.1, 0.999)
 
 
 def test_questions_get_the_papers_heads_with_any_trainable_backbone(question_scenes):

@@ -1,6 +1,8 @@
 import json
 import re
+import runpy
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from PIL import Image
 from sklearn.metrics import average_precision_score
 
 import relvit_keras as rk
-from tests.helpers import BACKEND, PHOTO_FLAGS, assert_same_checkpoint, python
+from relvit_keras.backbones import sources
+from tests.helpers import BACKEND, PHOTO_FLAGS, ROOT, assert_same_checkpoint, python
 
 PREDICT = "-m", "relvit_keras", "predict"
 
@@ -108,6 +111,16 @@ def test_the_recipe_does_what_train_does(run, scenes, tmp_path):
         "recipes/photos.py", scenes, "--out", tmp_path, *PHOTO_FLAGS
     )
     assert_same_checkpoint(tmp_path, run)
+
+
+@pytest.mark.slow
+def test_the_recipe_takes_the_projection_that_train_takes(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "UNTRAINED", ())
+    flags = [scenes, "--out", tmp_path, *PHOTO_FLAGS, "--epochs", 1]
+    monkeypatch.setattr(sys, "argv", ["photos.py", *map(str, flags)])
+    runpy.run_path(str(ROOT / "recipes/photos.py"), run_name="__main__")
+    settings = rk.load_run(tmp_path).settings
+    assert (settings.aux_projection, settings.aux_weight) == ("dictionary", 1)
 
 
 def test_nothing_is_overwritten(relvit, run, scenes, tmp_path):

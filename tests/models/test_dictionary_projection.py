@@ -132,6 +132,17 @@ def test_an_empty_dictionary_teaches_nothing():
 
 
 @pytest.mark.every_backend
+def test_a_token_of_zeros_leaves_the_weights_finite():
+    model = relvit(
+        keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(6, 4, 4)], name="backbone")
+    )
+    views = INPUTS["views"].copy()
+    views[:, :, :4, :4] = 0
+    model.train_on_batch(INPUTS | {"views": views}, LABELS)
+    assert all(np.isfinite(weight).all() for weight in values(model.weights))
+
+
+@pytest.mark.every_backend
 def test_sampled_tokens_come_from_all_entries_and_from_no_empty_place():
     dictionary, seen = PooledDictionary(5, queue_size=3), defaultdict(int)
     named = np.arange(1, 1 + 7 * 4, dtype="float32").reshape(7, 4, 1)

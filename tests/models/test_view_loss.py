@@ -54,13 +54,22 @@ def test_it_trains_as_if_the_view_were_another_row(make, options):
     assert_all_close(values(model.task_model.weights), values(plain.weights), atol=1e-6)
 
 
+def with_class_token():
+    backbone = rk.backbones.Backbone(small_backbone(), std=[1 / 255] * 3, prefix_tokens=1)
+    return InteractionClassifier(backbone, list("abc"), pooling="class+mean")
+
+
 @pytest.mark.every_backend
 @pytest.mark.parametrize(
-    "jit_compile", [False, pytest.param(True, marks=pytest.mark.quick_on("tensorflow", "jax"))]
+    ("make", "jit_compile"),
+    [
+        (with_class_token, False),
+        pytest.param(regularised, True, marks=pytest.mark.quick_on("tensorflow", "jax")),
+    ],
 )
-def test_the_auxiliary_losses_share_the_views_pass(monkeypatch, jit_compile):
+def test_the_auxiliary_losses_share_the_views_pass(monkeypatch, make, jit_compile):
     def trained(**compiling):
-        model = compiled(regularised, view_loss=True, projection="dictionary", **compiling)
+        model = compiled(make, view_loss=True, projection="dictionary", **compiling)
         with quick_compiler():
             model.fit(INPUTS, LABELS, epochs=3, shuffle=False, verbose=0)
         return values(model.weights)
