@@ -477,7 +477,7 @@ def with_defaults(
     # The dictionary holds the student near the teacher, which pays only if that is pretrained.
     is_known = not (is_guided or brings_weights or settings.backbone.endswith(".keras"))
     is_pretrained = is_known and sources.is_pretrained(settings.backbone)
-    settings = _with_projection(settings, is_pretrained and not table.has_questions)
+    settings = _with_projection(settings, is_pretrained and task.suits_dictionary)
     for name in ("concepts", "max_concepts"):
         if not settings.uses_concepts and getattr(settings, name) != DEFAULTS[name]:
             raise InputError(f"{name} is a setting of aux 'relvit'; not of aux {settings.aux!r}")

@@ -156,7 +156,10 @@ def read_rows(variable: keras.Variable, indices: Tensor) -> Tensor:
 
 
 def read_cells(variable: keras.Variable, rows: Tensor, columns: Tensor) -> Tensor:
-    return tf.gather_nd(variable.value, tf.stack([rows, columns], axis=1))
+    # XLA can gather cells only from a tensor. Outside XLA, making one would copy the variable.
+    is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+    source = tf.convert_to_tensor(variable.value) if is_compiled else variable.value
+    return tf.gather_nd(source, tf.stack([rows, columns], axis=1))
 
 
 def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:

@@ -47,7 +47,8 @@ _MOST_LABELS_PROBED = 2000  # With more, the rows that the probe can hold are to
 class Recognition(Task):
     name = RECOGNITION
     default_model = "classifier"
-    is_guided = False  # It gains about a point of mAP, and takes twice as long.
+    is_guided = False  # It gains a point of mAP at most, and takes twice as long.
+    suits_dictionary = True
     has_thresholds = True
     takes = "takes no questions"
     activation = "sigmoid"

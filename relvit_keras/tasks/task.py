@@ -45,6 +45,7 @@ class Task(ABC):
     name: ClassVar[str]
     default_model: ClassVar[str]
     is_guided: ClassVar[bool] = True
+    suits_dictionary = False  # Whether that projection has won on validation rows.
     has_thresholds: ClassVar[bool] = False
     takes: ClassVar[str]
     activation: ClassVar[str]

@@ -161,7 +161,7 @@ def of_wrappers(model: keras.Model, table: Table) -> _Values:
     values: _Values = {"rubi": any(isinstance(one, RUBi) for one in chain), "aux": "none"}
     if arguments := _relvit_arguments(model):
         values |= {name: arguments[rule.relvit] for name, rule in DECLARED.items() if rule.relvit}
-    if not table.has_questions:
+    if task_of(table).default_model in (DECLARED["view_loss"].models or ()):
         values["view_loss"] = bool((relvit := relvit_in(model)) and relvit._view_loss)
     return values
 
