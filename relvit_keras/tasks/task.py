@@ -34,6 +34,7 @@ class Task(ABC):
     Attributes:
         name: As the table of models has it.
         is_guided: Whether RelViT guides a trainable backbone unasked.
+        suits_dictionary: Whether that projection is the default for a pretrained backbone.
         has_thresholds: Whether each label is present or not, by its score.
         takes: Ends "a model that ...", in the refusal of another task's query.
         activation: What makes scores of the logits, unless a model or its loss says otherwise.
@@ -45,7 +46,7 @@ class Task(ABC):
     name: ClassVar[str]
     default_model: ClassVar[str]
     is_guided: ClassVar[bool] = True
-    suits_dictionary = False  # Whether that projection has won on validation rows.
+    suits_dictionary: ClassVar[bool] = False
     has_thresholds: ClassVar[bool] = False
     takes: ClassVar[str]
     activation: ClassVar[str]
