@@ -95,16 +95,17 @@ class LinguisticRoutingCapsule(RoutedLayer):
 
     def _convolve(self, capsules: Tensor, weights: Tensor) -> Tensor:
         _, height, width, count, _ = ops.shape(capsules)
-        shape = (-1, height, width, self.num_capsules, self.capsule_dim)
         kernels = ops.reshape(self._cast_kernel(), (*self.kernel.shape[:-2], -1))
+        # A weight for each channel: its gradient then sums along whole rows, which is faster.
+        weights = weights * ops.ones((self.capsule_dim,), weights.dtype)
+        weights = ops.reshape(weights, (-1, 1, 1, count, kernels.shape[-1]))
         # A loop, as TensorFlow on a CPU has no gradient for a grouped convolution.
-        votes = (
+        totals = sum(
             ops.conv(capsules[..., i, :], kernels[i], padding="same", data_format="channels_last")
+            * weights[..., i, :]
             for i in range(count)
         )
-        return sum(
-            ops.reshape(vote, shape) * weights[:, None, None, i] for i, vote in enumerate(votes)
-        )
+        return ops.reshape(totals, (-1, height, width, self.num_capsules, self.capsule_dim))
 
 
 def _pool_maps(capsules: Tensor) -> Tensor:
