@@ -198,6 +198,6 @@ def score(arguments: Namespace) -> Outcome:
 
 def _without_classes(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return {
-        split: {name: value for name, value in scores.items() if name != "per_class"}
+        split: {name: value for name, value in scores.items() if not name.startswith("per_class")}
         for split, scores in results.items()
     }

@@ -31,9 +31,9 @@ def scores(results: _Scores) -> str:
 
 
 def _accuracies(results: _Scores) -> str:
-    columns = ("accuracy", "question_only", "most_frequent")
     rows = [
-        [name, f"{part['rows']:,}", *(_percent(part[column]) for column in columns)]
+        [name, f"{part['rows']:,}", _percent(part["accuracy"]), _range(part.get("interval"))]
+        + [_percent(part[column]) for column in ("question_only", "most_frequent")]
         for split, score in results.items()
         for name, part in _with_types(split, score).items()
     ]
@@ -42,7 +42,8 @@ def _accuracies(results: _Scores) -> str:
         for split, score in results.items()
         if score["unknown_labels"]
     ]
-    table = _table(["split", "rows", "accuracy", "question only", "most frequent"], rows)
+    header = ["split", "rows", "accuracy", "95% interval", "question only", "most frequent"]
+    table = _table(header, rows)
     return "\n\n".join(filter(None, [table, _per_class("answer", results), "\n".join(notes)]))
 
 
@@ -57,10 +58,15 @@ def _with_types(split: str, score: Mapping[str, Any]) -> _Scores:
 
 def _per_class(title: str, results: _Scores) -> str:
     labels = sorted({label for score in results.values() for label in score.get("per_class", ())})
-    rows = [
-        [label, *(_percent(score["per_class"].get(label)) for score in results.values())]
-        for label in labels
-    ]
+
+    def cell(score: Mapping[str, Any], label: str) -> str:
+        if label not in score["per_class"]:
+            return "-"
+        is_rough = label in score["few_rows"]
+        doubt = "few rows" if is_rough else _range(score["per_class_interval"][label])
+        return f"{_percent(score['per_class'][label])} ({doubt})"
+
+    rows = [[label, *(cell(score, label) for score in results.values())] for label in labels]
     return _table([title, *results], rows) if rows else ""
 
 
@@ -68,13 +74,15 @@ def _precisions(results: _Scores) -> str:
     protocol = next(iter(results.values()))["protocol"]
     has_top1 = all("top1" in score for score in results.values())
     rows = [
-        [name, f"{score['rows']:,}", _percent(part["map"]), _percent(part["chance"])]
-        + [_percent(part.get("top1"))] * has_top1
+        [name, f"{score['rows']:,}", _percent(part["map"]), _range(part.get("interval"))]
+        + [_percent(part["chance"])]
+        + [_percent(part.get("top1")), _range(part.get("top1_interval"))] * has_top1
         for split, score in results.items()
         for name, part in with_kinds(split, score).items()
     ]
+    header = ["split", "rows", f"mAP ({protocol})", "95% interval", "chance"]
     parts = [
-        _table(["split", "rows", f"mAP ({protocol})", "chance", *["top-1"] * has_top1], rows),
+        _table(header + ["top-1", "95% interval"] * has_top1, rows),
         _zero_shot(results),
         _per_class("AP", results),
     ]
@@ -289,6 +297,10 @@ def check(report: Mapping[str, Any]) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
+
+
+def _range(interval: Sequence[float] | None) -> str:
+    return "{:.1f} to {:.1f}".format(*interval) if interval else "-"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,11 +1,14 @@
 """Average precision under the `sklearn` protocol."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.metrics import average_precision_score
+
+from relvit_keras.metrics.bootstrap import FEW_ROWS, Bootstrap
 
 
 def average_precision(targets: ArrayLike, scores: ArrayLike) -> NDArray[np.float64]:
@@ -34,6 +37,7 @@ def summarize(
     targets: NDArray[np.bool_],
     scores: NDArray[Any],
     labels: Sequence[str],
+    bootstrap: Bootstrap,
     trained: Collection[str] = (),
 ) -> dict[str, Any]:
     """One split's scores. `chance` is the mAP of scores that ignore the image.
@@ -41,22 +45,31 @@ def summarize(
     Where some of its classes were `trained` on and some not, each kind has its own mean too.
     """
     positives = targets.sum(axis=0)
-    scored = positives > 0
+    scored, is_seen = positives > 0, np.array([label in trained for label in labels])
     precisions, shares = average_precision(targets, scores), 100 * positives / len(targets)
 
-    def means(columns: NDArray[np.bool_]) -> dict[str, float | None]:
-        return {
-            "map": float(precisions[columns].mean()) if columns.any() else None,
-            "chance": float(shares[columns].mean()) if columns.any() else None,
-        }
+    totals: dict[bool, Any] = {True: 0, False: 0}  # Of the labels' changes, by `is_seen`.
+    intervals = {}
+    for i in np.flatnonzero(scored).tolist():
+        changes = bootstrap.changes_in_precision(targets[:, i], scores[:, i])
+        totals[is_seen[i]] += changes
+        intervals[labels[i]] = bootstrap.interval(precisions[i], changes, targets[:, i])
 
-    is_seen = np.array([label in trained for label in labels])
-    kinds = {"seen": scored & is_seen, "unseen": scored & ~is_seen}
-    return {
-        **means(scored),
-        **{kind: means(own) for kind, own in kinds.items() if all(map(np.any, kinds.values()))},
+    def means(columns: NDArray[np.bool_], total: Any) -> dict[str, Any]:
+        if not columns.any():
+            return {"map": None, "interval": None, "chance": None}
+        score, rows = float(precisions[columns].mean()), targets.any(axis=1, where=columns)
+        interval = bootstrap.interval(score, total / columns.sum(), rows)
+        return {"map": score, "interval": interval, "chance": float(shares[columns].mean())}
+
+    summary = means(scored, totals[True] + totals[False])
+    if (seen := scored & is_seen).any() and (unseen := scored & ~is_seen).any():
+        summary |= {"seen": means(seen, totals[True]), "unseen": means(unseen, totals[False])}
+    return summary | {
         "protocol": "sklearn",
         "rows": len(targets),
-        "per_class": {labels[i]: float(precisions[i]) for i in np.flatnonzero(scored).tolist()},
-        "no_positives": [labels[i] for i in np.flatnonzero(~scored).tolist()],
+        "per_class": dict(zip(intervals, precisions[scored].tolist(), strict=True)),
+        "per_class_interval": intervals,
+        "few_rows": list(compress(labels, scored & (positives < FEW_ROWS))),
+        "no_positives": list(compress(labels, ~scored)),
     }

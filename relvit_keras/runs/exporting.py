@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from relvit_keras.runs.run import Run
 
 
-_ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "rows")
+_ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "interval", "top1_interval", "rows", "folds")
 
 
 def export(run: "Run", folder: Path, top: int, format: str, move_labels: bool) -> Path:

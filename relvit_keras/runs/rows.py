@@ -26,6 +26,7 @@ class _Line(msgspec.Struct):
     image: str
     split: str
     sha256: str
+    group: str = ""
     labels: tuple[str, ...] = ()
     concepts: tuple[str, ...] = ()
     question: str | None = None
@@ -118,7 +119,7 @@ def write_rows(path: Path, table: Table, source: Source) -> None:
             if image.startswith(inside) and is_inside(image, path.parent):
                 image = image.removeprefix(inside)
             cells = {"image": image, **_cells(row), "sha256": identities[row.image]}
-            file.write(json.dumps(cells) + "\n")
+            file.write(json.dumps(cells | ({"group": row.group} if row.group else {})) + "\n")
 
 
 def read_rows(path: Path) -> StoredRows:
@@ -160,6 +161,7 @@ def _record(line: _Line, image: str, number: int) -> Record:
         line.labels if line.question is None else tuple(line.answer),
         line.concepts,
         line.split,
+        line.group,
         line=number,
         question=line.question,
         question_type=line.question_type,

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from relvit_keras import backbones, limits
 from relvit_keras.choices import MAX_CONCEPTS, PARSER
 from relvit_keras.data.examples import Examples, Reader
@@ -22,6 +24,7 @@ from relvit_keras.errors import InputError, require_positive, some_of
 from relvit_keras.language.encoder import QuestionEncoder, WordPieces
 from relvit_keras.language.parser import content_lemmas, frequent_concepts, parse, parser_version
 from relvit_keras.language.words import FIRST_WORD, build_vocabulary, read_glove, split_words
+from relvit_keras.metrics.bootstrap import FEW_ROWS, Bootstrap
 from relvit_keras.tasks import questions
 from relvit_keras.tasks.models import ANSWERING, KINDS, ROUTED_MODELS
 from relvit_keras.tasks.sources import Source
@@ -292,29 +295,34 @@ def summarize_answers(
     rows: Sequence[Record], answers: Sequence[str], blind: BlindGuesser
 ) -> dict[str, Any]:
     """One split's scores, in percent. An accepted answer earns its score, by default 1."""
-    pairs = list(zip(rows, answers, strict=True))
     by_type, by_answer = defaultdict(list), defaultdict(list)
-    for pair in pairs:
-        by_type[pair[0].question_type].append(pair)
-        for label in pair[0].labels:
-            by_answer[label].append(pair)
-
-    def scores(pairs: list[tuple[Record, str]]) -> dict[str, Any]:
-        return {
-            "accuracy": _accuracy(pairs),
-            "most_frequent": _accuracy([(row, blind.most_frequent) for row, _ in pairs]),
-            "question_only": _accuracy([(row, blind.guess(row)) for row, _ in pairs]),
-            "rows": len(pairs),
-        }
-
-    return scores(pairs) | {
-        "per_type": {kind: scores(by_type[kind]) for kind in sorted(by_type) if kind},
-        "per_class": {label: _accuracy(by_answer[label]) for label in sorted(by_answer)},
+    for index, row in enumerate(rows):
+        by_type[row.question_type].append(index)
+        for label in row.labels:
+            by_answer[label].append(index)
+    guesses = {
+        "accuracy": answers,
+        "most_frequent": [blind.most_frequent] * len(rows),
+        "question_only": list(map(blind.guess, rows)),
     }
+    earned = {
+        name: np.array([100.0 * row.credit.get(x, 0) for row, x in zip(rows, own, strict=True)])
+        for name, own in guesses.items()
+    }
+    bootstrap = Bootstrap([row.unit for row in rows])
 
+    def scores(some: list[int]) -> dict[str, Any]:
+        means = {name: float(values[some].mean()) for name, values in earned.items()}
+        interval = bootstrap.of_mean(earned["accuracy"][some], some)
+        return means | {"interval": interval, "rows": len(some)}
 
-def _accuracy(pairs: Sequence[tuple[Record, str]]) -> float:
-    return 100 * sum(row.credit.get(answer, 0) for row, answer in pairs) / len(pairs)
+    by_class = {label: scores(by_answer[label]) for label in sorted(by_answer)}
+    return scores(list(range(len(rows)))) | {
+        "per_type": {kind: scores(by_type[kind]) for kind in sorted(by_type) if kind},
+        "per_class": {label: found["accuracy"] for label, found in by_class.items()},
+        "per_class_interval": {label: found["interval"] for label, found in by_class.items()},
+        "few_rows": [label for label, found in by_class.items() if found["rows"] < FEW_ROWS],
+    }
 
 
 def with_question_concepts(

@@ -30,6 +30,7 @@ from relvit_keras.data.tables.splits import with_test_rows, with_validation_pair
 from relvit_keras.data.views import training_image
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.metrics.bootstrap import Bootstrap
 from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
 from relvit_keras.tasks.models import KINDS, RECOGNITION, kind_of
 from relvit_keras.tasks.sources import Source, image_batches
@@ -220,10 +221,11 @@ class Recognition(Task):
 
         ranks = run.ranks(self.all_outputs(run, rows, source, title))
         trained = run.trained_labels
-        targets = multi_hot(rows, run.labels)
-        scores = summarize(targets, ranks, run.labels, trained)
+        targets, bootstrap = multi_hot(rows, run.labels), Bootstrap([row.unit for row in rows])
+        scores = summarize(targets, ranks, run.labels, bootstrap, trained)
         if run.settings.exclusive == "on":
-            scores["top1"] = float(100 * targets[np.arange(len(rows)), ranks.argmax(axis=1)].mean())
+            hits = 100.0 * targets[np.arange(len(rows)), ranks.argmax(axis=1)]
+            scores |= {"top1": float(hits.mean()), "top1_interval": bootstrap.of_mean(hits)}
         if curve := bias_curve(targets, ranks, np.isin(run.labels, list(trained))):
             scores["zero_shot"] = zero_shot_scores(curve)
         return scores

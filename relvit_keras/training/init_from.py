@@ -94,17 +94,17 @@ class Parent:
     def _held_out(self, table: Table, identities: dict[str, str], seed: int) -> tuple[Record, ...]:
         def units_with(*splits: str) -> set[str]:
             known = self.lineage.images_in(splits)
-            return {_unit(row) for row in table.records if identities[row.image] in known}
+            return {row.unit for row in table.records if identities[row.image] in known}
 
         trained = units_with(TRAIN)
-        drawn = {_unit(row) for row in table.rows(VAL)}
+        drawn = {row.unit for row in table.rows(VAL)}
         val = (drawn | units_with(*filter(_is_val, set(self.lineage.splits.values())))) - trained
         if not val:  # The draw fell on old rows alone.
-            new = [row for row in table.rows(TRAIN) if _unit(row) not in trained]
+            new = [row for row in table.rows(TRAIN) if row.unit not in trained]
             again = hold_out(new, _VAL_SHARE, seed, by_class=False)
-            val = {_unit(row) for row in again if row.split == VAL}
+            val = {row.unit for row in again if row.split == VAL}
         return tuple(
-            replace(row, split=VAL if _unit(row) in val else TRAIN)
+            replace(row, split=VAL if row.unit in val else TRAIN)
             if row.split in (TRAIN, VAL)
             else row
             for row in table.records
@@ -123,11 +123,6 @@ class Parent:
         return replace(
             table, records=kept, notes=(*table.notes, why), left_out=(*table.left_out, why)
         )
-
-
-def _unit(row: Record) -> str:
-    """Rows that share it are held out together."""
-    return row.group or row.image
 
 
 def _is_val(split: str) -> bool:

@@ -6,6 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from relvit_keras.metrics import MeanAveragePrecision, average_precision, mean_average_precision
+from relvit_keras.metrics.bootstrap import Bootstrap
 from relvit_keras.metrics.exact import summarize
 from relvit_keras.models import InteractionClassifier
 from tests.helpers import to_numpy
@@ -22,11 +23,12 @@ def test_worked_example():
 
 
 def test_summary_names_what_it_leaves_out():
-    summary = summarize(TARGETS, SCORES, ["a", "b", "c"])
+    summary = summarize(TARGETS, SCORES, ["a", "b", "c"], Bootstrap(range(len(TARGETS))))
     assert summary["no_positives"] == ["b"]
     assert summary["per_class"] == pytest.approx({"a": 250 / 3, "c": 50})
     assert summary["chance"] == pytest.approx(mean_average_precision(TARGETS, 0 * SCORES))
-    assert summarize(TARGETS[3:], SCORES[3:], ["a", "b", "c"])["map"] is None
+    rest = Bootstrap(range(3, len(TARGETS)))
+    assert summarize(TARGETS[3:], SCORES[3:], ["a", "b", "c"], rest)["map"] is None
 
 
 @pytest.mark.slow_on("jax")

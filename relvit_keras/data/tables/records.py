@@ -58,6 +58,11 @@ class Record:
         """The credit that each of the row's labels earns."""
         return dict(zip(self.labels, self.scores or [1.0] * len(self.labels), strict=True))
 
+    @property
+    def unit(self) -> str:
+        """Its group, or else its image. Rows that share it are held out and resampled together."""
+        return self.group or self.image
+
 
 @dataclass(frozen=True)
 class Table:
