@@ -22,6 +22,7 @@ class Declaration:
         parse: Reads the flag's text, if the setting's type can't.
         models: The values of `model` that have a use for it, if not all.
         relvit: Its name as an argument of `RelViT`.
+        of_epochs: Whether it is about gradient descent, so that giving it rules out `folds`.
         resume: Whether a resumed run must have the `"same"` value, or is `"free"` to change it.
         init_from: Whether `--init-from` takes it from the old run: `"always"`, or `"by default"`.
         compare: Whether a comparison's variants must have it `"equal"`, or can `"never"` have it.
@@ -36,6 +37,7 @@ class Declaration:
     parse: Callable[[str], Any] | None = None
     models: Collection[str] | None = None
     relvit: str | None = None
+    of_epochs: bool = False
     resume: Literal["same", "free"] = "same"
     init_from: Literal["always", "by default"] | None = None
     compare: Literal["equal", "never"] | None = None

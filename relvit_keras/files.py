@@ -1,4 +1,4 @@
-"""Where the cache lies, JSON files, and files that are written whole or not at all."""
+"""Where the cache lies, files of JSON or of arrays, and writing a file whole or not at all."""
 
 import json
 import os
@@ -82,3 +82,20 @@ def write_json(path: Path, value: Any) -> None:
     with replacing(path) as partial:
         # A file's name may hold any byte, and JSON reads this escape back as it was.
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    try:
+        return load(path.read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', 'not a whole file')}") from error
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    from safetensors.numpy import save_file
+
+    with replacing(path) as partial:
+        save_file({name: array.copy(order="C") for name, array in arrays.items()}, partial)

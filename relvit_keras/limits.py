@@ -15,6 +15,7 @@ PATH_CHARACTERS = 5000
 CELL_CHARACTERS = 100_000_000  # In a CSV file, whose ignored column may hold a mask or an image.
 MAX_WORDS = 256  # Routing's memory grows with its square.
 CLASSES = 50_000  # ImageNet-21k has 21,841.
+FOLDS = 20
 
 _CONTAINER = Path("/sys/fs/cgroup/memory.max")
 _SMALLER_DICTIONARY = (

@@ -93,7 +93,8 @@ class Settings:
     prompt: str = setting(
         choices.PROMPT,
         "The sentence that the text head embeds for each label. {} stands for the label's words. "
-        "For pairs, you can also write {verb} and {object}.",
+        "For pairs, you can also write {verb} and {object}. With --folds, the default is only the "
+        "first of a few that are tried.",
         check=require_prompt, metavar="TEXT", models=_OUR_CLASSIFIERS, init_from="always",
     )
     descriptions: str | None = setting(
@@ -119,7 +120,16 @@ class Settings:
         "auto",
         "Before fine-tuning, fit the head to the frozen backbone's features (a linear probe). The "
         "run keeps that model if no epoch beats it. auto does this for a pretrained backbone.",
-        choices=("auto", "on", "off"), models=_OUR_CLASSIFIERS,
+        choices=("auto", "on", "off"), models=_OUR_CLASSIFIERS, of_epochs=True,
+    )
+    folds: int | None = setting(
+        None,
+        "On a frozen backbone, choose the head's L2 penalty and any prompt by N-fold "
+        "cross-validation, and then fit the head to all training rows. With 1, the validation rows "
+        "choose them. 0 trains by epochs instead.",
+        unset="5 for a frozen, pretrained --backbone, or 1 if the table marks validation rows; 0 "
+        "if you give --epochs or another flag about them",
+        check=within(0, limits.FOLDS), models=_OUR_CLASSIFIERS, compare="never",
     )
     preset: str | None = setting(
         None,
@@ -248,22 +258,22 @@ class Settings:
         "The number of passes over the training rows. With the text head, 0 trains nothing and "
         "gives a zero-shot classifier.",
         unset="enough for 1,000 updates, but at least 5 and at most 50",
-        check=within(0), compare="equal",
+        check=within(0), compare="equal", of_epochs=True,
     )
     batch_size: int | None = setting(
         None, "The number of rows in each update, over all devices.",
         unset="16 for labels, 64 for questions",
-        check=require_positive, compare="equal",
+        check=require_positive, compare="equal", of_epochs=True,
     )
     accumulate: int = setting(
         1, "Split each batch into N parts and accumulate their gradients, to use less memory.",
-        check=require_positive,
+        check=require_positive, of_epochs=True,
     )
     learning_rate: float | None = setting(
         None, "The peak learning rate.",
         unset="0.003 for labels, or 0.0005 with the text head; for questions it depends on the "
         "model and the preset",
-        check=require_positive,
+        check=require_positive, of_epochs=True,
     )
     backbone_learning_rate: float | None = setting(
         None, "The peak learning rate of the backbone's weights.",
@@ -278,11 +288,11 @@ class Settings:
     )
     patience: int | None = setting(
         None, "Stop early after N epochs without a better validation score.",
-        check=require_positive, compare="never",
+        check=require_positive, compare="never", of_epochs=True,
     )
     balance: bool = setting(
         False, "Oversample rare classes, so that they are drawn as often as common ones.",
-        compare="equal",
+        compare="equal", of_epochs=True,
     )
     framing: str | None = setting(
         None,
@@ -293,7 +303,7 @@ class Settings:
     mirror: bool = setting(
         False,
         "Mirror half of the training images. Give it only if no label depends on left and right.",
-        models=_FOR_LABELS,
+        models=_FOR_LABELS, of_epochs=True,
     )
     view_loss: bool | None = setting(
         None,
@@ -326,7 +336,7 @@ class Settings:
     )
     distribute: bool = setting(
         False, "Split each batch across all devices, on TensorFlow or JAX.",
-        resume="free", compare="never",
+        resume="free", compare="never", of_epochs=True,
     )
     checkpoint_minutes: float = setting(
         10.0,
@@ -336,11 +346,11 @@ class Settings:
     tensorboard: bool = setting(
         False,
         "Write each epoch's losses and scores for TensorBoard, to tensorboard/ in the run folder.",
-        resume="free",
+        resume="free", of_epochs=True,
     )
     init_from: str | None = setting(
         None, "Start from the trained model of another run, to fine-tune it on this table.",
-        metavar="RUN", compare="never",
+        metavar="RUN", compare="never", of_epochs=True,
     )
     seed: int = setting(
         0,
@@ -456,7 +466,7 @@ def with_defaults(
     settings = _or(settings, model=task.default_model)
     _require_suited(settings, table)
     settled = task.settle(settings, table)
-    if settings.epochs == 0 and not choices.reads_text(settled.get("head")):
+    if settings.epochs == 0 and not (settings.folds or choices.reads_text(settled.get("head"))):
         raise InputError("epochs must be above 0, except with the text head; got 0")
     if settled["batch_size"] % settings.accumulate:
         raise InputError(

@@ -261,12 +261,22 @@ def embed_labels(
     Returns:
         An array of shape (labels, C), to pass as `text_embeddings`.
     """
-    own = [(descriptions or {}).get(label) or _sentence(label, prompt) for label in labels]
-    sentences = [[texts] if isinstance(texts, str) else list(texts) for texts in own]
-    tower = TextTower(str(backbone))
-    vectors = _unit_length(tower.embed([text for texts in sentences for text in texts]))
-    groups = np.split(vectors, np.cumsum(list(map(len, sentences)))[:-1])
-    return tower.scale * _unit_length(np.stack([group.mean(axis=0) for group in groups]))
+    return embed_sentences(str(backbone), sentences_of(labels, prompt, descriptions or {}))
+
+
+def sentences_of(
+    labels: Sequence[str], prompt: str, descriptions: Mapping[str, str | Sequence[str]]
+) -> list[list[str]]:
+    own = [descriptions.get(label) or _sentence(label, prompt) for label in labels]
+    return [[texts] if isinstance(texts, str) else list(texts) for texts in own]
+
+
+def embed_sentences(backbone: str, groups: Sequence[Sequence[str]]) -> NDArray[np.float32]:
+    """Each group's mean embedding, scaled as `embed_labels` says."""
+    tower, texts = TextTower(backbone), list(dict.fromkeys(x for own in groups for x in own))
+    vectors = dict(zip(texts, _unit_length(tower.embed(texts)), strict=True))
+    means = [np.mean([vectors[text] for text in own], axis=0) for own in groups]
+    return tower.scale * _unit_length(np.stack(means))
 
 
 def require_prompt(prompt: str) -> None:

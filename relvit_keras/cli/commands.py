@@ -63,11 +63,12 @@ def train(arguments: Namespace) -> Outcome:
         return Outcome({}, "The first host scores the run.")
     run = load_run(arguments.out)
     results = _without_classes(run.record_metrics())
-    parts = (
-        text.scores(results),
-        text.start(RunFolder(arguments.out).read_history(), run.settings.head),
-        f"The run is in {arguments.out}",
-    )
+    history = run.folder.read_history()
+    if run.settings.folds:
+        remark = text.regression(history[0], run.settings, results)
+    else:
+        remark = text.start(history, run.settings.head)
+    parts = text.scores(results), remark, f"The run is in {arguments.out}"
     return Outcome(results, "\n\n".join(filter(None, parts)))
 
 

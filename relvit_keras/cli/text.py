@@ -12,6 +12,7 @@ from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import some_of
 from relvit_keras.metrics.paired import with_kinds
 from relvit_keras.runs.folder import best_epoch
+from relvit_keras.settings import Settings
 
 _Scores = Mapping[str, Mapping[str, Any]]
 
@@ -105,6 +106,19 @@ def _zero_shot(results: _Scores) -> str:
     ]
     header = ["top-1", "seen", "unseen", "harmonic mean", "at the best bias", "AUC"]
     return _table(header, rows) if rows else ""
+
+
+def regression(logs: Mapping[str, float], settings: Settings, results: _Scores) -> str:
+    """How a run with `folds` was fitted."""
+    chosen = f"an L2 penalty of {logs['penalty']:g}"
+    if reads_text(settings.head):
+        chosen += f" and the prompt {settings.prompt!r}"
+    if not (folds := results.get("val", {}).get("folds")):
+        return f"The head was fitted to the training rows, with {chosen}."
+    return (
+        f"The head was fitted to all training rows, with {chosen}. Each row of val was scored by a "
+        f"fit that left it out, in {folds} folds."
+    )
 
 
 def start(history: Sequence[Mapping[str, float]], head: str | None) -> str:

@@ -35,7 +35,7 @@ def sample_of(run: Run) -> "Sample":
 class Sample:
     def __init__(self, run: Run) -> None:
         self._run, other = run, run.other_table
-        self.table = table = with_own_splits(run, other, TEST).table if other else run.unseen_rows
+        self.table = table = with_own_splits(run, other, TEST).table if other else run.scored_rows
         rows = [row for row in table.records if row.split != TRAIN] or list(table.records)
         self.rows = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))[:_ROWS]]
         if not other:

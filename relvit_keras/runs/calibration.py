@@ -63,14 +63,14 @@ def calibrate(
 
 def calibrate_unless_done(run: "Run") -> None:
     """As training ends. Thresholds that were chosen for this very model stay."""
-    if run.task.has_thresholds and run.unseen_rows.val_split and not _stored(run):
+    if run.task.has_thresholds and run.scored_rows.val_split and not _stored(run):
         calibrate(run)
 
 
 def _validation_rows(run: "Run", table: Table | None) -> list[Record]:
     """Of another table that has none, the rows that name no split and are new to the run."""
     if table is None:
-        return run.unseen_rows.rows(VAL)
+        return run.scored_rows.rows(VAL)
     require_same_task(run, table)
     if not (placed := with_own_splits(run, table, new_split="").table).val_split:
         placed = with_own_splits(run, table, new_split=VAL).table

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from relvit_keras.data.tables.records import TEST, TRAIN, Record, Table
+from relvit_keras.data.tables.records import TEST, TRAIN, OutOfFold, Record, Table
 from relvit_keras.datasets.benchmark import Benchmark, unanswered
 from relvit_keras.datasets.scorer import scorer_of
 from relvit_keras.errors import InputError, counted
@@ -38,7 +38,7 @@ def evaluate(run: "Run", other: Table | None) -> dict[str, dict[str, Any]]:
         run.source.require(other, other.records)
         table, left_out = with_own_splits(run, other, new_split=TEST)
     else:
-        table, left_out = _placed(run.rows, run.unseen_rows.records, TEST)
+        table, left_out = run.scored_rows, _lost(run.rows, run.unseen_rows.records, TEST)
     splits = [split for split in table.splits if split != TRAIN]
     if total := left_out.total():
         subject = f"{table.source}: {counted(total, 'row')} that the model was trained on"
@@ -59,6 +59,8 @@ def score_split(run: "Run", table: Table, split: str, is_own: bool = True) -> di
         require_scorable(run, table.source, rows)
     unknown = {label for row in rows for label in row.labels} - set(run.labels)
     scores = run.task.score(run, rows, run.own_source if is_own else run.source, f"Scoring {split}")
+    if isinstance(rows[0], OutOfFold):
+        scores["folds"] = run.folds.count
     return scores | {"unknown_labels": sorted(unknown)}
 
 
@@ -74,13 +76,13 @@ def with_own_splits(run: "Run", table: Table, new_split: str) -> Placed:
         known = run.lineage.split_of(row, identities.get(row.image, ""))
         is_free = known == TRAIN or row.split in ("", TRAIN)
         records.append(replace(row, split=(is_free and known) or row.split or new_split))
-    return _placed(table, records, new_split)
+    placed = run.folds.added_to(Table(table.source, tuple(records)), identities)
+    return Placed(placed, _lost(table, records, new_split))
 
 
-def _placed(table: Table, records: Sequence[Record], new_split: str) -> Placed:
+def _lost(table: Table, records: Sequence[Record], new_split: str) -> Counter[str]:
     moves = zip(table.records, records, strict=True)
-    lost = [old.split or new_split for old, new in moves if old.split != TRAIN == new.split]
-    return Placed(Table(table.source, tuple(records)), Counter(lost))
+    return Counter(old.split or new_split for old, new in moves if old.split != TRAIN == new.split)
 
 
 def score_benchmark(run: "Run", benchmark: Benchmark) -> dict[str, dict[str, Any]]:

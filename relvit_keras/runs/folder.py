@@ -54,6 +54,7 @@ class Manifest:
     reading: dict[str, Any] = field(default_factory=dict)
     ancestors: list[str] = field(default_factory=list)
     backbone_folder: str | None = None
+    packed: bool = False
     format_version: int = FORMAT_VERSION
     table_rules: int = TABLE_RULES
     trusted: bool = False  # Only `migrate` sets this, and it is never written.
@@ -106,6 +107,7 @@ class RunFolder:
     history = _member("history.json")
     metrics = _member("metrics.json")
     thresholds = _member("thresholds.json")
+    out_of_fold = _member("out_of_fold.safetensors")
     parser = _member("parser.safetensors")
     predictions = _member("predictions")
     report = _member("report.html")

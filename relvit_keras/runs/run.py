@@ -29,6 +29,7 @@ from relvit_keras.runs import calibration, evaluation, prediction
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.lineage import Lineage, read_lineage
 from relvit_keras.runs.migrate import upgrade_model
+from relvit_keras.runs.out_of_fold import Folds, read_folds
 from relvit_keras.runs.rows import StoredRows, is_inside, read_rows
 from relvit_keras.runs.tables import read_other_table
 from relvit_keras.settings import Settings
@@ -276,6 +277,16 @@ class Run:
             for row, identity in rows
         )
         return replace(self.rows, records=records)
+
+    @cached_property
+    def folds(self) -> Folds:
+        return read_folds(self)
+
+    @cached_property
+    def scored_rows(self) -> Table:
+        """`unseen_rows`, and as `val` any that were scored out of fold."""
+        rows = zip(self.rows.records, self.stored_rows.identities, strict=True)
+        return self.folds.added_to(self.unseen_rows, {row.image: x for row, x in rows})
 
     @cached_property
     def own_source(self) -> Source:

@@ -1,45 +1,36 @@
-"""A linear probe: a classifier's head, fitted to the features of its backbone as it stands."""
+"""A classifier's head, fitted to the features of its backbone as it stands.
 
-from collections.abc import Callable, Iterator
+That is a linear probe if fine-tuning follows, and the whole of training with the setting `folds`.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy
+from keras import ops
 from numpy.typing import NDArray
 
 from relvit_keras.choices import reads_text
-from relvit_keras.data.cache import (
-    BATCH_SIZE,
-    Store,
-    in_full_batches,
-    store_outputs,
-)
-from relvit_keras.data.tables.records import TRAIN, VAL, Table, multi_hot
+from relvit_keras.data.cache import BATCH_SIZE, Store, in_full_batches, store_outputs
+from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
+from relvit_keras.data.tables.splits import folds_of
+from relvit_keras.metrics.exact import mean_average_precision
 from relvit_keras.models.pooling import Embedder
 from relvit_keras.progress import progress
+from relvit_keras.tasks.prompts import candidates
+from relvit_keras.tasks.regression import Choice, Regression, Split, most_rows
 
 if TYPE_CHECKING:
     from relvit_keras.settings import Settings
 
 
-_Array = NDArray[Any]
-# From logits and targets to the loss, summed over the rows, and its gradient.
-_Loss = Callable[[_Array, _Array], tuple[float, _Array]]
-_PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
+_log = logging.getLogger(__name__)
 _USUAL_PENALTY = 10.0
 _KEPT_FOR_TRAINING = 0.1
-_BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
-_MOST_TARGETS = 30_000_000  # Rows times labels. The fit holds several arrays of this size.
-_MOST_ROWS = 50_000  # And several copies of their features.
-
-
-class _Rows(NamedTuple):
-    """A row's logits are `offsets + (inputs @ kernel + bias) @ members`."""
-
-    inputs: _Array
-    offsets: _Array
-    targets: _Array
 
 
 @contextmanager
@@ -62,29 +53,90 @@ def fit_probe(
     classifier: Any, table: Table, settings: "Settings", tokens: Store | None = None
 ) -> None:
     """Set the head to a logistic regression, with the L2 penalty that suits the `val` rows."""
-    table = _affordable(table, settings.seed)
+    table, head, title = _affordable(table, settings.seed), classifier.scorer, "Fitting the probe"
     store = _features(Embedder(classifier), table, settings, tokens)
-    head, labels = classifier.scorer, classifier.labels
-    members = _members(head)  # (units, labels)
-    trained = multi_hot(table.rows(TRAIN), labels).any(axis=0)
-    is_softmax = settings.exclusive == "on" or reads_text(classifier.head)
+    features = np.stack([store[row.image] for row in table.records])
+    targets = multi_hot(table.records, classifier.labels)
+    regression = Regression.of(head, features, targets, _pos_weight(classifier, settings))
+    train, val = split = _by_split(table.records)
+    if len(val):
+        (weights,) = regression.choose([split], title).weights
+    else:
+        (weights,) = regression.fits(train, [_USUAL_PENALTY], title)
+    weights.assign_to(head)
 
-    def read(split: str) -> _Rows:
-        features = np.stack([store[row.image] for row in table.rows(split)]).astype(float)
-        targets = multi_hot(table.rows(split), labels).astype(float)
-        inputs, offsets = head.linearized(features)
-        if is_softmax:
-            return _Rows(inputs, offsets[:, trained], targets[:, trained])
-        return _Rows(inputs, np.zeros(1), np.minimum(targets @ members.T, 1))
 
-    kernel, bias = _regress(
-        read(TRAIN),
-        read(VAL) if table.val_split else None,
-        members[:, trained] if is_softmax else scipy.sparse.eye_array(members.shape[0]),
-        _softmax_loss if is_softmax else _sigmoid_loss(settings.pos_weight),
+class CrossValidation(NamedTuple):
+    """What `cross_validate` chose, and how that scored.
+
+    Attributes:
+        logs: As an epoch's.
+        outputs: Each training row's, from the fit that left it out. None with only one fold.
+    """
+
+    prompt: str
+    folds: int
+    logs: dict[str, float]
+    outputs: NDArray[np.float32] | None
+
+
+def cross_validate(classifier: Any, table: Table, settings: "Settings") -> CrossValidation:
+    """Choose the head's penalty and any prompt on held-out rows, and fit it to all training rows."""
+    table, head = _affordable(table, settings.seed), classifier.scorer
+    rows, store = table.records, _features(Embedder(classifier), table, settings, None)
+    features = np.stack([store[row.image] for row in rows])
+    targets, pos_weight = multi_hot(rows, classifier.labels), _pos_weight(classifier, settings)
+    splits = [_by_split(rows)]
+    if not table.val_split:
+        by_content = [replace(row, image=store.contents[row.image]) for row in rows]
+        splits = folds_of(by_content, settings.folds or 0, settings.seed)
+
+    def regression(text: NDArray[Any] | None) -> Regression:
+        if text is not None:
+            head.text.assign(text)
+        return Regression.of(head, features, targets, pos_weight)
+
+    texts: dict[str | None, Any] = {settings.prompt: None}
+    if reads_text(classifier.head):
+        texts |= candidates(classifier.labels, table, settings)
+        texts[settings.prompt] = head.text.numpy().copy()
+    choices = {key: regression(x).choose(splits, "Cross-validating") for key, x in texts.items()}
+    prompt, choice = min(choices.items(), key=lambda item: item[1].loss)
+    if prompt is None:
+        _log.info("The labels' words don't help, so the head leaves them out.")
+    chosen = regression(texts[prompt])
+    held, outputs = held_out_outputs(head, features, splits, choice)
+    (weights,) = chosen.fits(_by_split(rows)[0], [choice.penalty], "Fitting the head")
+    weights.assign_to(head)
+
+    ranks = scipy.special.log_softmax(outputs.astype(float), 1) if pos_weight is None else outputs
+    score = mean_average_precision(targets[held], ranks)
+    logs = {"penalty": choice.penalty, "val_loss": float(choice.loss), "val_map": score}
+    out_of_fold = None if table.val_split else outputs
+    return CrossValidation(prompt or settings.prompt, len(splits), logs, out_of_fold)
+
+
+def held_out_outputs(
+    head: Any, features: NDArray[Any], splits: Sequence[Split], choice: Choice
+) -> tuple[NDArray[Any], NDArray[np.float32]]:
+    """The rows that any split held out, in order, and the head's logits from that split's fit."""
+    parts = []
+    for (_, held), weights in zip(splits, choice.weights, strict=True):
+        weights.assign_to(head)
+        parts.append(ops.convert_to_numpy(head(ops.convert_to_tensor(features[held]))))
+    rows = np.concatenate([held for _, held in splits])
+    return np.sort(rows), np.concatenate(parts)[np.argsort(rows)]
+
+
+def _pos_weight(classifier: Any, settings: "Settings") -> float | None:
+    return (
+        None if settings.exclusive == "on" or reads_text(classifier.head) else settings.pos_weight
     )
-    head.dense.kernel.assign(kernel.astype(np.float32))
-    head.dense.bias.assign(bias.astype(np.float32))
+
+
+def _by_split(rows: Sequence[Record]) -> Split:
+    is_train = np.array([row.split == TRAIN for row in rows])
+    return np.flatnonzero(is_train), np.flatnonzero(~is_train)
 
 
 def _features(embedder: Embedder, table: Table, settings: "Settings", tokens: Store | None) -> Any:
@@ -98,67 +150,7 @@ def _features(embedder: Embedder, table: Table, settings: "Settings", tokens: St
 
 
 def _affordable(table: Table, seed: int) -> Table:
-    """A draw of its training and validation rows, if they are too many."""
+    """Its training and validation rows, or a draw of them if they are too many."""
     rows = [row for row in table.records if row.split in (TRAIN, table.val_split)]
-    most = min(_MOST_ROWS, _MOST_TARGETS // len(table.labels))
-    drawn = np.random.default_rng(seed).permutation(len(rows))[:most]
+    drawn = np.random.default_rng(seed).permutation(len(rows))[: most_rows(len(table.labels))]
     return Table(table.source, tuple(rows[index] for index in sorted(drawn)))
-
-
-def _members(head: Any) -> Any:
-    place = {unit: index for index, unit in enumerate(head.units)}
-    members = scipy.sparse.lil_array((len(place), len(head.labels)))
-    for column, label in enumerate(head.labels):
-        members[[place[unit] for unit in head.units_of(label)], column] = 1
-    return members.tocsr()
-
-
-def _regress(train: _Rows, val: _Rows | None, members: Any, loss: _Loss) -> tuple[_Array, _Array]:
-    """The kernel and the bias. The penalty falls for as long as the loss on `val` does."""
-    mean = train.inputs.mean(axis=0)  # Centred inputs take far fewer iterations.
-
-    def with_ones(rows: _Rows) -> _Rows:
-        return rows._replace(inputs=np.c_[rows.inputs - mean, np.ones(len(rows.inputs))])
-
-    def measure(rows: _Rows, weights: _Array) -> tuple[float, _Array]:
-        return loss(rows.offsets + rows.inputs @ weights @ members, rows.targets)
-
-    def objective(flat: _Array, penalties: _Array) -> tuple[float, _Array]:
-        weights = flat.reshape(best.shape)
-        value, slope = measure(train, weights)
-        gradient = train.inputs.T @ (slope @ members.T) + penalties * weights
-        return value + np.sum(penalties * weights**2) / 2, gradient.ravel()
-
-    train, val = with_ones(train), val and with_ones(val)
-    best, least = np.zeros((len(mean) + 1, members.shape[0])), np.inf
-    for penalty in _PENALTIES if val else [_USUAL_PENALTY]:
-        penalties = np.r_[np.full(len(mean), penalty), _BIAS_PENALTY][:, None]
-        with progress(None, f"Fitting the probe, with a penalty of {penalty:g}") as bar:
-            found = scipy.optimize.minimize(
-                objective,
-                best.ravel(),
-                (penalties,),
-                "L-BFGS-B",
-                jac=True,
-                callback=lambda _, bar=bar: bar.update(),
-                options={"maxiter": 200, "ftol": 1e-7},
-            ).x.reshape(best.shape)
-        if (held_out := measure(val, found)[0] if val else 0) > least:
-            break
-        best, least = found, held_out
-    return best[:-1], best[-1] - mean @ best[:-1]
-
-
-def _softmax_loss(logits: _Array, targets: _Array) -> tuple[float, _Array]:
-    shares = targets / np.maximum(targets.sum(axis=1, keepdims=True), 1)
-    logs = scipy.special.log_softmax(logits, axis=1)
-    return -np.sum(shares * logs), np.exp(logs) * shares.sum(axis=1, keepdims=True) - shares
-
-
-def _sigmoid_loss(pos_weight: float) -> _Loss:
-    def loss(logits: _Array, targets: _Array) -> tuple[float, _Array]:
-        weights, signs = 1 + (pos_weight - 1) * targets, 2 * targets - 1
-        value = -np.sum(weights * scipy.special.log_expit(signs * logits))
-        return value, weights * (scipy.special.expit(logits) - targets)
-
-    return loss

@@ -6,16 +6,14 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from relvit_keras.backbones.siglip import embed_labels, has_text_tower
+from relvit_keras.backbones.siglip import has_text_tower
 from relvit_keras.backbones.sources import is_pretrained
 from relvit_keras.choices import (
     HEAD_LEARNING_RATE,
     HEADS,
     POS_WEIGHT,
     PROMPT,
-    SOMETHING_ELSE,
     choose_head,
     reads_text,
 )
@@ -33,16 +31,18 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.metrics.bootstrap import Bootstrap
 from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
 from relvit_keras.tasks.models import KINDS, RECOGNITION, kind_of
-from relvit_keras.tasks.sources import Source, image_batches
+from relvit_keras.tasks.prompts import text_embeddings
+from relvit_keras.tasks.regression import MOST_LABELS, most_rows
+from relvit_keras.tasks.sources import Source, StoredEmbeddings, image_batches, source_of
 from relvit_keras.tasks.task import Outputs, Task
 
 if TYPE_CHECKING:
     from relvit_keras.runs.run import Run
     from relvit_keras.settings import Settings
+    from relvit_keras.tasks.probe import CrossValidation
 
 
 _log = logging.getLogger(__name__)
-_MOST_LABELS_PROBED = 2000  # With more, the rows that the probe can hold are too few for each.
 
 
 class Recognition(Task):
@@ -141,7 +141,7 @@ class Recognition(Task):
 
     def build_model(self, backbone: Any, table: Table, settings: "Settings") -> Any:
         kind = KINDS[str(settings.model)]
-        text = _text_embeddings(table.labels, settings) if reads_text(settings.head) else None
+        text = text_embeddings(table.labels, settings) if reads_text(settings.head) else None
         return kind.model_class(
             backbone,
             table.labels,
@@ -162,7 +162,7 @@ class Recognition(Task):
             return None
         # On a frozen backbone, the text head's epochs are themselves a probe.
         is_redundant = reads_text(model.head) and settings.trainable_blocks == 0
-        can_be_kept = table.val_split and len(table.labels) <= _MOST_LABELS_PROBED
+        can_be_kept = table.val_split and len(table.labels) <= MOST_LABELS
         is_wanted = is_pretrained(settings.backbone) and not (is_redundant or settings.recipe)
         is_usual = is_wanted and can_be_kept
         if not ((settings.probe == "on" or is_usual) and settings.epochs):
@@ -170,6 +170,16 @@ class Recognition(Task):
         if not model.built:
             model.build((None, settings.image_size, settings.image_size, 3))
         return probed(model, table, settings, tokens) if model.scorer.awaits_probe() else None
+
+    def can_cross_validate(self, table: Table, settings: "Settings") -> bool:
+        rows, labels = sum(x.split in (TRAIN, table.val_split) for x in table.records), table.labels
+        is_frozen = isinstance(source_of(settings), StoredEmbeddings)
+        return is_frozen and len(labels) <= MOST_LABELS and rows <= most_rows(len(labels))
+
+    def cross_validate(self, model: Any, table: Table, settings: "Settings") -> "CrossValidation":
+        from relvit_keras.tasks.probe import cross_validate
+
+        return cross_validate(model, table, settings)
 
     def loss(self, model: Any, table: Table, settings: "Settings") -> Any:
         from relvit_keras.models.heads import Head
@@ -193,7 +203,7 @@ class Recognition(Task):
             return {"labels": table.labels, **(joining if settings.init_from else {})}
         known = dict(zip(old.labels, old.scorer.text.numpy(), strict=True))
         if new := [label for label in table.labels if label not in known]:
-            known |= zip(new, _text_embeddings(new, settings), strict=True)
+            known |= zip(new, text_embeddings(new, settings), strict=True)
         return {"labels": table.labels, "text_embeddings": [known[label] for label in table.labels]}
 
     def named_units(self, model: Any) -> dict[int, tuple[int, Sequence[Any]]]:
@@ -255,9 +265,3 @@ def _exclusive(settings: "Settings", table: Table, head: str | None) -> str:
     if exclusive == "on" and of_sigmoids:
         raise InputError(f"{of_sigmoids[0]} is a setting of the sigmoids' loss; not of a softmax's")
     return exclusive
-
-
-def _text_embeddings(labels: Sequence[str], settings: "Settings") -> NDArray[np.float32]:
-    descriptions = read_descriptions(settings.descriptions) if settings.descriptions else {}
-    descriptions = {SOMETHING_ELSE: [PROMPT.format("something")], **descriptions}
-    return embed_labels(settings.backbone, labels, settings.prompt, descriptions)

@@ -13,7 +13,7 @@ from relvit_keras.choices import FRAMING, FRAMINGS
 from relvit_keras.data.cache import Store
 from relvit_keras.data.examples import Examples, Reader
 from relvit_keras.data.queries import Queries
-from relvit_keras.data.tables.records import Record, Table
+from relvit_keras.data.tables.records import OutOfFold, Record, Table
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.tasks.sources import Source
@@ -21,6 +21,7 @@ from relvit_keras.tasks.sources import Source
 if TYPE_CHECKING:
     from relvit_keras.runs.run import Run
     from relvit_keras.settings import Settings
+    from relvit_keras.tasks.probe import CrossValidation
 
 
 # Each row's place, with the model's outputs for it, in any order.
@@ -142,6 +143,14 @@ class Task(ABC):
         """
         return None
 
+    def can_cross_validate(self, table: Table, settings: "Settings") -> bool:
+        """Whether a regression on stored features can take the place of this run's epochs."""
+        return False
+
+    def cross_validate(self, model: Any, table: Table, settings: "Settings") -> "CrossValidation":
+        """Fit this task model so."""
+        raise NotImplementedError
+
     @abstractmethod
     def loss(self, model: Any, table: Table, settings: "Settings") -> Any:
         """The one that this task model trains on, unless it is given another."""
@@ -185,8 +194,16 @@ class Task(ABC):
     ) -> NDArray[Any]:
         """(rows, labels), with no bias added."""
         found = np.empty((len(rows), len(run.labels)), np.float32)
-        for index, outputs in self.outputs(run, self.queries(rows), source, title):
-            found[index] = outputs
+        unknown = []
+        for index, row in enumerate(rows):
+            if isinstance(row, OutOfFold):
+                found[index] = row.outputs
+            else:
+                unknown.append(index)
+        if unknown:
+            queries = self.queries([rows[index] for index in unknown])
+            for place, outputs in self.outputs(run, queries, source, title):
+                found[unknown[place]] = outputs
         return found
 
     def best_labels(

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import keras
+import numpy as np
 
 from relvit_keras import backend
 from relvit_keras.backend.base import accumulated_parts, readers_errors
@@ -15,6 +16,7 @@ from relvit_keras.data import pipeline
 from relvit_keras.data.cache import Store
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
 from relvit_keras.errors import InputError
+from relvit_keras.files import write_arrays
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
 from relvit_keras.settings import Settings
@@ -26,6 +28,9 @@ from relvit_keras.training.distribution import distribute
 from relvit_keras.training.inspect_model import relvit_in
 from relvit_keras.training.recorder import RunRecorder, Start, take_up
 from relvit_keras.training.spec import RunSpec
+
+if TYPE_CHECKING:
+    from relvit_keras.tasks.probe import CrossValidation
 
 _log = logging.getLogger(__name__)
 _SHARED_WITH_BATCHES = (
@@ -164,6 +169,10 @@ class Experiment:
         )
         val = batches(table, VAL, features=stores.get(VAL), **shared) if table.val_split else None
         self._start = partial(self._before_any_update, model, val, stores.get(TRAIN))
+        if settings.folds:  # Now, as the run's description has the prompt.
+            found = task_of(table).cross_validate(task_model, table, settings)
+            self._spec = self._spec.with_found(prompt=found.prompt)
+            self._start = lambda _: self._cross_validated(found)
         return _as_taken_by(model, train), None if val is None else _as_taken_by(model, val)
 
     def fit_arguments(self, callbacks: Iterable[keras.callbacks.Callback] = ()) -> dict[str, Any]:
@@ -207,7 +216,7 @@ class Experiment:
             stores = {}
         views = source.views if stores else 0
         if settings.stored_views is None:
-            self._spec = self._spec.with_stored_views(views)
+            self._spec = self._spec.with_found(stored_views=views)
         elif settings.stored_views and not views:
             _log.warning(
                 "stored_views has no effect: it needs one of this package's models, on a DINOv2, "
@@ -249,6 +258,13 @@ class Experiment:
                 yield words | {f"probe_{name}": value for name, value in fitted.items()}
             else:
                 yield {f"words_{name}": value for name, value in (words or {}).items()} | fitted
+
+    @contextmanager
+    def _cross_validated(self, found: "CrossValidation") -> Iterator[dict[str, float]]:
+        if found.outputs is not None:
+            arrays = {"outputs": found.outputs, "folds": np.array([found.folds])}
+            write_arrays(self._spec.folder.out_of_fold, arrays)
+        yield found.logs
 
     def _require_suited(self, model: keras.Model) -> None:
         table, relvit = self._spec.table, relvit_in(model)

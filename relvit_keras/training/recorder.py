@@ -226,7 +226,9 @@ class RunRecorder(FitWatcher):
                 [], start=(start := {"epoch": 0, "seconds": 0.0, **figures})
             )
             self._write(start, is_best=True)
-        _log.info(f"Before training  {_shown(figures)}")
+        _log.info(
+            f"{'Fitted' if self._spec.settings.folds else 'Before training'}  {_shown(figures)}"
+        )
         self._save(self._finite_values())
 
     def _write(self, logs: Mapping[str, float], is_best: bool) -> None:

@@ -17,6 +17,7 @@ from relvit_keras.data.examples import Epochs
 from relvit_keras.data.tables.checks import require_class_count
 from relvit_keras.data.tables.records import Table
 from relvit_keras.data.tables.screening import require_trainable
+from relvit_keras.data.tables.splits import without_made_val
 from relvit_keras.errors import InputError
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.runs.folder import Manifest, ModelFacts, RunFolder, best_epoch
@@ -29,6 +30,7 @@ from relvit_keras.tasks.tables import task_of
 from relvit_keras.training import init_from
 from relvit_keras.training.check import require_room
 from relvit_keras.training.checkpoint import TrainingState, read_training_state
+from relvit_keras.training.folds import with_folds
 
 if TYPE_CHECKING:
     from relvit_keras.training.inspect_model import Inspection
@@ -43,6 +45,7 @@ class Parts:
     Attributes:
         metrics: Those that the model came compiled with, as is `run_eagerly`.
         inspection: Of `model`.
+        is_watched: Whether callbacks follow its epochs, or other runs are compared with them.
     """
 
     model: Any = None
@@ -53,10 +56,15 @@ class Parts:
     metrics: Sequence[Any] = ()
     run_eagerly: bool = False
     inspection: "Inspection | None" = None
+    is_watched: bool = False
 
     @property
     def brings_weights(self) -> bool:
         return self.model is not None or self.backbone is not None
+
+    @property
+    def needs_epochs(self) -> bool:
+        return bool(self.is_watched or self.brings_weights or self.optimizer or self.loss)
 
 
 @dataclass(frozen=True)
@@ -123,11 +131,12 @@ class RunSpec:
         if begun:
             if parts and begun.table_rules == TABLE_RULES:  # Else its rows need not be the run's.
                 table = _screened(table, given, parent, skip_bad_images)
+            table = _as_trained_on(table, begun.settings)
             table, images_moved = _stored_rows(folder, begun, table, given, own_batches)
         if parts:
             parts, given = _with_own_parts(folder, parts, table, given)
 
-        settings = _with_defaults(given, table, parts)
+        settings = _with_defaults(given, table, parts, begun)
         if begun:
             settings = _stored_settings(folder, begun, settings)
         if parts:
@@ -135,8 +144,8 @@ class RunSpec:
         if parts and not begun:  # Opening every image is slow, so it follows the other checks.
             whole, table = table, _screened(table, given, parent, skip_bad_images)
             if table.records != whole.records:  # Some defaults depend on the rows.
-                settings = _with_defaults(given, table, parts)
-            table = task_of(table).with_concepts(table, settings)
+                settings = _with_defaults(given, table, parts, begun)
+            table = task_of(table).with_concepts(_as_trained_on(table, settings), settings)
             require_room(table, settings, _token_shape(settings, parts))
 
         state = _training_state(folder)
@@ -202,10 +211,11 @@ class RunSpec:
                 f"the run's framing is {known!r}, and the batches' is {framing!r}. Make them with "
                 f"batches(..., framing={known!r})"
             )
-        return replace(self, resolved=filled_in(self.resolved, framing=framing))
+        return self.with_found(framing=framing)
 
-    def with_stored_views(self, count: int) -> Self:
-        return replace(self, resolved=filled_in(self.resolved, stored_views=count))
+    def with_found(self, **settings: Any) -> Self:
+        """Settings that only the work itself can tell."""
+        return replace(self, resolved=filled_in(self.resolved, **settings))
 
     @cached_property
     def settings(self) -> Settings:
@@ -289,8 +299,16 @@ def _with_own_parts(
     return parts, given
 
 
-def _with_defaults(given: Settings, table: Table, parts: Parts | None) -> Settings:
+def _as_trained_on(table: Table, settings: Settings) -> Table:
+    return without_made_val(table) if (settings.folds or 0) > 1 else table
+
+
+def _with_defaults(
+    given: Settings, table: Table, parts: Parts | None, begun: Manifest | None
+) -> Settings:
     settings = with_defaults(given, table, brings_weights=bool(parts and parts.brings_weights))
+    if not begun or begun.settings.folds:
+        settings = with_folds(settings, table, needs_epochs=not parts or parts.needs_epochs)
     if parts and parts.model is not None and parts.backbone is None and not parts.optimizer:
         return filled_in(settings, backbone_learning_rate=settings.learning_rate)
     return settings

@@ -66,7 +66,8 @@ def train(
         The run, as `load_run` would open it. Its model is that of the best epoch, while `model`
         is left with the weights of the last epoch that this call trained.
     """
-    settings, parts = settings or Settings(), Parts(model, backbone, encoder, optimizer, loss)
+    settings, callbacks = settings or Settings(), list(callbacks)
+    parts = Parts(model, backbone, encoder, optimizer, loss, is_watched=bool(callbacks))
     if not isinstance(table, Table):
         table = read_training_table(table, {}, settings.seed, Path(out) if resume else None)
     spec = RunSpec.resolve(
@@ -88,10 +89,12 @@ def launch(spec: RunSpec, callbacks: Iterable[Any] = ()) -> bool:
     for message in (*table_warnings(table), *replacement_warnings(spec.folder, spec.begun)):
         _log.warning(message)
     rows = ", ".join(f"{len(table.rows(split)):,} {split}" for split in table.splits)
+    aux = settings.aux if settings.aux == "none" else f"{settings.aux} ({settings.aux_projection})"
+    how = f"for {settings.epochs} epochs, with aux {aux}"
     _log.info(
         f"{len(table.labels)} {terms(table).labels}; rows: {rows}. Training {settings.model} on "
-        f"{settings.backbone} at {settings.image_size} px for {settings.epochs} epochs, with aux "
-        f"{settings.aux}{f' ({settings.aux_projection})' * (settings.aux != 'none')}."
+        f"{settings.backbone} at {settings.image_size} px "
+        f"{'by logistic regression' if settings.folds else how}."
     )
 
     from relvit_keras.training.building import build_model, may_unfreeze

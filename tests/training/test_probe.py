@@ -201,7 +201,7 @@ def test_a_text_head_starts_as_the_better_of_its_words_and_its_probe(
 
 def test_it_tells_of_its_progress(scenes, caplog, monkeypatch):
     monkeypatch.setattr("relvit_keras.progress.SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr("relvit_keras.tasks.probe.progress", partial(progress, mininterval=0))
+    monkeypatch.setattr("relvit_keras.tasks.regression.progress", partial(progress, mininterval=0))
     table = rk.data.load_table(scenes)
     backbone = rk.backbones.from_preset("tiny_cnn", 16)
     with caplog.at_level("INFO", "relvit_keras"):

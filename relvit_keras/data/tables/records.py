@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,17 @@ class Record:
     def unit(self) -> str:
         """Its group, or else its image. Rows that share it are held out and resampled together."""
         return self.group or self.image
+
+
+@dataclass(frozen=True, slots=True)
+class OutOfFold(Record):
+    """A training row as a validation row: it has the `outputs` of a fit that left it out."""
+
+    outputs: Any = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, row: Record, outputs: Any) -> Self:
+        return cls(row.image, row.labels, row.concepts, VAL, row.group, row.line, outputs=outputs)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Holding rows out: for validation, and to test new pairs or longer questions."""
 
 import os
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relvit_keras.choices import is_pair, parts_of
 from relvit_keras.data.images import digest
@@ -96,6 +99,36 @@ def _units(records: Sequence[Record]) -> list[list[Record]]:
         is_grouped = record.image in linked
         units[linked[record.image] if is_grouped else record.image].append(record)
     return list(units.values())
+
+
+def folds_of(
+    records: Sequence[Record], count: int, seed: int
+) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """For each of up to `count` folds, the places of the rows outside it and of those in it.
+
+    Rows that share an image or a group stay together. Each row counts as its rarest label.
+    """
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    units = {row.image: number for number, unit in enumerate(_units(records)) for row in unit}
+    totals = Counter(label for row in records for label in row.labels)
+    rarest = [min(row.labels, key=totals.__getitem__, default=_UNLABELLED) for row in records]
+    sizes = Counter(rarest)
+    strata = [label if sizes[label] > 1 else _UNLABELLED for label in rarest]
+    count = min(count, len(set(units.values())), max(Counter(strata).values()))
+    folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        splits = list(folds.split(strata, strata, [units[row.image] for row in records]))
+    return [split for split in splits if all(map(len, split))]
+
+
+def without_made_val(table: Table) -> Table:
+    """With the rows that `load_table` held out back in `train`."""
+    if not table.made_val:
+        return table
+    rows = (replace(row, split=TRAIN) if row.split == VAL else row for row in table.records)
+    return replace(table, records=tuple(rows), made_val=False)
 
 
 def with_test_rows(table: Table, seed: int, by_class: bool) -> Sequence[Record]:

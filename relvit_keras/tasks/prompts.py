@@ -1,0 +1,57 @@
+"""The sentences that a text head reads for its labels, and the prompts that are worth a try."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.backbones.siglip import embed_sentences, sentences_of
+from relvit_keras.choices import PROMPT, SOMETHING_ELSE, is_pair
+from relvit_keras.data.tables.checks import labels_in
+from relvit_keras.data.tables.records import TRAIN, Table
+from relvit_keras.data.tables.sheets import read_descriptions
+
+if TYPE_CHECKING:
+    from relvit_keras.settings import Settings
+
+
+# Besides the default: for things, and for actions.
+_FOR_WORDS = ("a photo of a {}.", "a person {}")
+# For an attribute and a thing, for what the object does, and for what is done to it.
+_FOR_PAIRS = (
+    "a photo of a {}.",
+    "a photo of a {object} {verb}ing.",
+    "a photo of a person {verb}ing a {object}.",
+)
+_NO_WORDS = [PROMPT.format("something")]  # The same for each label, so it favours none.
+
+
+def text_embeddings(labels: Sequence[str], settings: "Settings") -> NDArray[np.float32]:
+    return embed_sentences(settings.backbone, _sentences(labels, settings.prompt, settings))
+
+
+def candidates(
+    labels: Sequence[str], table: Table, settings: "Settings"
+) -> dict[str | None, NDArray[np.float32]]:
+    """The labels' embeddings under each other prompt, and under None with no words at all."""
+    if "prompt" in settings.given:
+        return {}
+    prompts = _FOR_PAIRS if all(map(is_pair, labels)) else _FOR_WORDS
+    tried: dict[str | None, list[list[str]]] = {x: _sentences(labels, x, settings) for x in prompts}
+    if labels_in(table, TRAIN).issuperset(labels):  # Else some label has nothing but its words.
+        tried[None] = [_NO_WORDS] * len(labels)
+    usual = _sentences(labels, settings.prompt, settings)
+    if not (tried := {prompt: own for prompt, own in tried.items() if own != usual}):
+        return {}
+    embeddings = embed_sentences(settings.backbone, [x for own in tried.values() for x in own])
+    return dict(zip(tried, np.split(embeddings, len(tried)), strict=True))
+
+
+def _sentences(labels: Sequence[str], prompt: str, settings: "Settings") -> list[list[str]]:
+    """A label such as 17 is only a name, unless the user's own prompt says what it counts."""
+    is_ours = settings.folds and prompt in (PROMPT, *_FOR_WORDS, *_FOR_PAIRS)
+    wordless = [label for label in labels if is_ours and not any(map(str.isalpha, label))]
+    descriptions = read_descriptions(settings.descriptions) if settings.descriptions else {}
+    neutral = dict.fromkeys([SOMETHING_ELSE, *wordless], _NO_WORDS)
+    return sentences_of(labels, prompt, {**neutral, **descriptions})

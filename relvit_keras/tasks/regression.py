@@ -1,0 +1,139 @@
+"""A classifier's head as a logistic regression on frozen features, with an L2 penalty."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy
+from numpy.typing import NDArray
+
+from relvit_keras.progress import progress
+
+_Array = NDArray[Any]
+# The rows to fit to, and the rows that then judge the fit.
+Split = tuple[_Array, _Array]
+_PENALTIES = (10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
+_BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
+_MOST_TARGETS = 30_000_000  # Rows times labels. A fit holds several arrays of this size.
+_MOST_ROWS = 50_000  # And several copies of their features.
+MOST_LABELS = 2000  # With more, the rows that a fit can hold are too few for each.
+
+
+def most_rows(labels: int) -> int:
+    return min(_MOST_ROWS, _MOST_TARGETS // labels)
+
+
+class Weights(NamedTuple):
+    kernel: _Array
+    bias: _Array
+
+    def assign_to(self, head: Any) -> None:
+        head.dense.kernel.assign(self.kernel.astype(np.float32))
+        head.dense.bias.assign(self.bias.astype(np.float32))
+
+
+class Choice(NamedTuple):
+    """The best penalty, the held-out rows' mean loss under it, and each split's weights."""
+
+    penalty: float
+    loss: float
+    weights: list[Weights]
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A row's logits are `offsets + (inputs @ kernel + bias) @ members`.
+
+    Attributes:
+        members: Which of the head's units make up each target, (units, targets).
+        pos_weight: For the sigmoids' loss. With None, the loss is a softmax's.
+    """
+
+    inputs: _Array
+    offsets: _Array
+    targets: _Array
+    members: Any
+    pos_weight: float | None
+
+    @classmethod
+    def of(cls, head: Any, features: _Array, targets: _Array, pos_weight: float | None) -> Self:
+        inputs, offsets = head.linearized(features.astype(float))
+        members, targets = _members(head), targets.astype(float)
+        if pos_weight is not None:  # Each unit has a sigmoid of its own.
+            targets, offsets = np.minimum(targets @ members.T, 1), np.zeros(1)
+            members = scipy.sparse.eye_array(members.shape[0], format="csr")
+        return cls(inputs, np.broadcast_to(offsets, targets.shape), targets, members, pos_weight)
+
+    def choose(self, splits: Sequence[Split], title: str) -> Choice:
+        """The penalty falls for as long as the held-out loss does."""
+        paths = [self.fits(fitted, _PENALTIES, title) for fitted, _ in splits]
+        best, count = Choice(np.nan, np.inf, []), sum(len(held) for _, held in splits)
+        for penalty, *weights in zip(_PENALTIES, *paths, strict=True):
+            loss = sum(map(self._held_out_loss, splits, weights)) / count
+            if loss > best.loss:
+                break
+            best = Choice(penalty, loss, weights)
+        return best
+
+    def fits(self, rows: _Array, penalties: Sequence[float], title: str) -> Iterator[Weights]:
+        """One for each penalty, which starts from the one before."""
+        mean = self.inputs[rows].mean(axis=0)  # Centred inputs take far fewer iterations.
+        weights = np.zeros((len(mean) + 1, self.members.shape[0]))
+        for penalty in penalties:
+            with progress(None, f"{title}, with a penalty of {penalty:g}") as bar:
+                weights = scipy.optimize.minimize(
+                    self._objective(rows, mean, penalty),
+                    weights.ravel(),
+                    method="L-BFGS-B",
+                    jac=True,
+                    callback=lambda _, bar=bar: bar.update(),
+                    options={"maxiter": 200, "ftol": 1e-7},
+                ).x.reshape(weights.shape)
+            yield Weights(weights[:-1], weights[-1] - mean @ weights[:-1])
+
+    def _objective(
+        self, rows: _Array, mean: _Array, penalty: float
+    ) -> Callable[[_Array], tuple[float, _Array]]:
+        offsets, targets, members = self._part(rows, competing=rows)
+        inputs = np.c_[self.inputs[rows] - mean, np.ones(len(rows))]
+        penalties = np.r_[np.full(len(mean), penalty), _BIAS_PENALTY][:, None]
+
+        def objective(flat: _Array) -> tuple[float, _Array]:
+            weights = flat.reshape(len(penalties), -1)
+            value, slope = self._loss(offsets + inputs @ weights @ members, targets)
+            gradient = inputs.T @ (slope @ members.T) + penalties * weights
+            return value + np.sum(penalties * weights**2) / 2, gradient.ravel()
+
+        return objective
+
+    def _held_out_loss(self, split: Split, weights: Weights) -> float:
+        fitted, held = split
+        has_words = self.offsets[0].any()  # They can score a label that no fitted row has.
+        offsets, targets, members = self._part(held, np.r_[fitted, held] if has_words else fitted)
+        units = self.inputs[held] @ weights.kernel + weights.bias
+        return self._loss(offsets + units @ members, targets)[0]
+
+    def _part(self, rows: _Array, competing: _Array) -> tuple[_Array, _Array, Any]:
+        """A softmax is only over the labels of the `competing` rows, so no other is pushed down."""
+        columns = self.targets[competing].any(axis=0) | (self.pos_weight is not None)
+        cells = np.ix_(rows, columns)
+        return self.offsets[cells], self.targets[cells], self.members[:, columns]
+
+    def _loss(self, logits: _Array, targets: _Array) -> tuple[float, _Array]:
+        """Summed over the rows, and its gradient."""
+        if self.pos_weight is None:
+            shares = targets / np.maximum(targets.sum(axis=1, keepdims=True), 1)
+            logs = scipy.special.log_softmax(logits, axis=1)
+            return -np.sum(shares * logs), np.exp(logs) * shares.sum(axis=1, keepdims=True) - shares
+        weights, signs = 1 + (self.pos_weight - 1) * targets, 2 * targets - 1
+        value = -np.sum(weights * scipy.special.log_expit(signs * logits))
+        return value, weights * (scipy.special.expit(logits) - targets)
+
+
+def _members(head: Any) -> Any:
+    place = {unit: index for index, unit in enumerate(head.units)}
+    members = scipy.sparse.lil_array((len(place), len(head.labels)))
+    for column, label in enumerate(head.labels):
+        members[[place[unit] for unit in head.units_of(label)], column] = 1
+    return members.tocsr()
