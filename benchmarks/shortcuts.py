@@ -23,7 +23,7 @@ BATCH_SIZE, CLASSES = 2, 60
 def switch_off(shortcut: str | None) -> None:
     from keras import ops
 
-    from relvit_keras.backbones import pvt
+    from relvit_keras.models import pvt
 
     if shortcut == "arithmetic":
         pvt._project, pvt._gelu = ops.matmul, partial(ops.gelu, approximate=False)

@@ -6,8 +6,6 @@ from typing import Any
 
 import keras
 
-import relvit_keras.backbones.pvt  # Importing a class registers it with Keras.
-import relvit_keras.backbones.siglip_vision  # noqa: F401
 from relvit_keras.models.wrapping import open_model
 
 

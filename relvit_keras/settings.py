@@ -349,7 +349,9 @@ class Settings:
         resume="free", of_epochs=True,
     )
     init_from: str | None = setting(
-        None, "Start from the trained model of another run, to fine-tune it on this table.",
+        None,
+        "Start from the trained model of another run, to fine-tune it on this table. It may be a "
+        "packed one, or hf://USER/NAME.",
         metavar="RUN", compare="never", of_epochs=True,
     )
     seed: int = setting(

@@ -103,6 +103,16 @@ def scenes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def things(scenes):
+    """The scenes, labelled by their object alone."""
+    text = scenes.read_text()
+    for relation in ("above:", "below:", "beside:", "on:"):
+        text = text.replace(relation, "")
+    (path := scenes.with_name("things.csv")).write_text(text)
+    return path
+
+
+@pytest.fixture(scope="session")
 def question_scenes(tmp_path_factory):
     """The same, with questions, and with rows in condition B."""
     from relvit_keras.data import draw_question_scenes

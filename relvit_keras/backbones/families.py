@@ -66,7 +66,7 @@ class PVT(Family):
         return None
 
     def holds(self, extractor: Any) -> bool:
-        from relvit_keras.backbones.pvt import PVTv2
+        from relvit_keras.models.pvt import PVTv2
 
         return isinstance(extractor, PVTv2)
 

@@ -25,11 +25,9 @@ def download(name: str, with_weights: bool, preprocessing: Sequence[str] | None 
     Args:
         preprocessing: The files that say how to prepare its input. By default, an image model's.
     """
-    model, revision = _model_and_revision(name)
-    if not (path := _fetch(model, revision, "config.json")):
-        raise InputError(f"{name}: it has no config.json")
-    folder, config = path.parent, read_json(path)
-    commit = folder.name  # The branch may move on meanwhile.
+    folder = download_files(name, ["config.json"], [])
+    model, commit = _model_and_revision(name)[0], folder.name  # The branch may move on meanwhile.
+    config = read_json(folder / "config.json")
     for file in preprocessing or _image_preprocessing(config):
         _fetch(model, commit, file)
     if not with_weights:
@@ -42,6 +40,18 @@ def download(name: str, with_weights: bool, preprocessing: Sequence[str] | None 
     for shard in _shards(weights):
         if not _fetch(model, commit, shard):
             raise InputError(f"{name}: {weights.name} lists {shard}, which the hub lacks")
+    return folder
+
+
+def download_files(name: str, needed: Sequence[str], optional: Sequence[str]) -> Path:
+    """The folder of `hf://ORG/MODEL[@REVISION]`, with these files from one commit."""
+    model, revision = _model_and_revision(name)
+    for file in needed:
+        if not (path := _fetch(model, revision, file)):
+            raise InputError(f"{name}: it has no {file}")
+        folder, revision = path.parent, path.parent.name
+    for file in optional:
+        _fetch(model, revision, file)
     return folder
 
 

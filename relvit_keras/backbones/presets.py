@@ -11,12 +11,12 @@ import keras
 
 from relvit_keras._lazy import naming_missing_packages
 from relvit_keras.backbones import families, pvt_weights, siglip_vision, sources
-from relvit_keras.backbones.pvt import PVTv2
 from relvit_keras.backbones.siglip import is_siglip
 from relvit_keras.backend.internals import all_layers
 from relvit_keras.errors import InputError, require_boolean, require_positive
 from relvit_keras.files import read_json
 from relvit_keras.models.backbone import Backbone
+from relvit_keras.models.pvt import PVTv2
 from relvit_keras.models.wrapping import open_model
 
 _PVT_FILES = (".pth", ".safetensors")

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from relvit_keras.backbones.pvt import PVTv2
 from relvit_keras.errors import InputError
+from relvit_keras.models.pvt import PVTv2
 
 Weights = dict[str, NDArray[Any]]
 

@@ -18,7 +18,10 @@ from relvit_keras.settings import DECLARED, FIELDS, names_with
 
 _FLAGS = [name for name, declared in DECLARED.items() if declared.help]
 _COMPARED = [name for name in _FLAGS if name not in names_with(compare="never")]
-_OPEN_A_MODEL = ("train", "evaluate", "calibrate", "predict", "embed", "report", "export", "verify")
+_OPEN_A_MODEL = (
+    "train", "evaluate", "calibrate", "predict", "embed", "report", "audit", "pack", "export",
+    "verify",
+)  # fmt: skip
 _READ_A_TABLE = ("check", "train", "evaluate", "calibrate", "predict", "report", "split", "compare")
 # By the argument of `load_table`: the flag's placeholder, or its choices, and its help.
 _READING: dict[str, tuple[str | tuple[str, ...] | None, str]] = {
@@ -109,6 +112,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         "folder, such as one with a subfolder for each class."
     )
     run_help = "A run folder, as written by `relvit train`."
+    packed_help = "A run folder, a folder from `relvit pack`, or one on the hub as hf://USER/NAME."
 
     demo = command("demo", "Train both methods on generated scenes, with no download.")
     demo.add_argument(
@@ -149,7 +153,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     _add_settings_under_headings(train, *_FLAGS)
 
     evaluate = command("evaluate", "Score a run on its held-out rows, or on another table.")
-    evaluate.add_argument("run", metavar="RUN", help=run_help)
+    evaluate.add_argument("run", metavar="RUN", help=packed_help)
     evaluate.add_argument("table", metavar="TABLE", nargs="?", help=table_help)
     evaluate.add_argument(
         "--per-class", action="store_true", help="Also print the score of each label or answer."
@@ -182,8 +186,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     predict.add_argument(
         "run",
         metavar="RUN",
-        help="A run folder, or the folder of an export from `relvit export --format onnx`. A "
-        "model's folder stands for its latest version.",
+        help=f"{packed_help} Or the folder of an export from `relvit export --format onnx`, where "
+        "a model's folder stands for its latest version.",
     )
     images_help = "An image file, or a folder, which stands for all the images under it."
     predict.add_argument("images", metavar="IMAGE", nargs="*", help=images_help)
@@ -211,7 +215,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
 
     embed = command("embed", "Save a feature vector for each image.")
-    embed.add_argument("run", metavar="RUN", help=run_help)
+    embed.add_argument("run", metavar="RUN", help=packed_help)
     embed.add_argument("images", metavar="IMAGE", nargs="+", help=images_help)
     embed.add_argument(
         "--out", type=Path, metavar="FILE", required=True, help="The .npy file to write."
@@ -236,6 +240,15 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         type=Path,
         metavar="FILE",
         help="The HTML file to write. (default: RUN/report.html)",
+    )
+
+    audit = command("audit", "List the rows whose labels are most likely wrong.")
+    audit.add_argument("run", metavar="RUN", help=run_help)
+    audit.add_argument(
+        "--csv",
+        type=Path,
+        metavar="FILE",
+        help="Write every finding to this CSV file, instead of printing the first ones.",
     )
 
     split = command("split", "Hold some label pairs, or long questions, out of training.")
@@ -306,8 +319,18 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     )
     _add_settings_under_headings(compare, *_COMPARED)
 
+    pack = command("pack", "Write a run without its rows and checkpoint, to share it.")
+    pack.add_argument("run", metavar="RUN", help=packed_help)
+    pack.add_argument(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        required=True,
+        help="The folder to write. It must be new or empty.",
+    )
+
     export = command("export", "Export a run's model as a SavedModel, or for ONNX or LiteRT.")
-    export.add_argument("run", metavar="RUN", help=run_help)
+    export.add_argument("run", metavar="RUN", help=packed_help)
     export.add_argument(
         "--to",
         type=Path,

@@ -6,16 +6,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from relvit_keras.cli import text
+from relvit_keras.cli import spreadsheet, text
 from relvit_keras.cli.arguments import reading_options
 from relvit_keras.cli.text import Outcome
 from relvit_keras.data.tables.records import TEST
 from relvit_keras.data.tables.sheets import Hints
 from relvit_keras.datasets.scorer import SCORERS, scorer_of
 from relvit_keras.declaration import flag_of
-from relvit_keras.errors import InputError, require_positive
+from relvit_keras.errors import InputError, counted, require_positive
 from relvit_keras.files import read_json
-from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.folder import RunFolder, name_of
 from relvit_keras.settings import from_flags
 from relvit_keras.tasks.tables import task_of
 
@@ -107,6 +107,18 @@ def report(arguments: Namespace) -> Outcome:
     return Outcome({"path": str(path)}, f"The report is {path}")
 
 
+def audit(arguments: Namespace) -> Outcome:
+    from relvit_keras.runs.run import load_run
+
+    if arguments.csv:
+        spreadsheet.require_replaceable(arguments.csv, "audit")
+    entries = load_run(arguments.run).audit()
+    if not arguments.csv:
+        return Outcome(entries, text.audit(entries))
+    spreadsheet.write_audit(arguments.csv, entries)
+    return Outcome(entries, f"Wrote {counted(len(entries), 'row')} to {arguments.csv}")
+
+
 def split(arguments: Namespace) -> Outcome:
     from relvit_keras.data.tables.reading import read_table, write_table
     from relvit_keras.tasks.tables import systematic_split
@@ -146,13 +158,20 @@ def compare(arguments: Namespace) -> Outcome:
     return Outcome(result, f"{text.comparison(result)}\n\nThe plot is {plot}")
 
 
+def pack(arguments: Namespace) -> Outcome:
+    from relvit_keras.runs.run import load_run
+
+    path = load_run(arguments.run).pack(arguments.out)
+    return Outcome({"path": str(path)}, f"The packed run is in {path}")
+
+
 def export(arguments: Namespace) -> Outcome:
     from relvit_keras.runs.origin import require_successor
     from relvit_keras.runs.run import load_run
     from relvit_keras.serving.protocol import FORMATS, SAVEDMODEL
     from relvit_keras.serving.versions import require_model_folder
 
-    format, name = arguments.format, Path(arguments.run).resolve().name
+    format, name = arguments.format, name_of(arguments.run)
     usual = (
         Path("savedmodels", name) if format == SAVEDMODEL else Path("exports", f"{name}-{format}")
     )
@@ -179,7 +198,7 @@ def verify(arguments: Namespace) -> Outcome:
     from relvit_keras.serving.client import Client
 
     run = load_run(arguments.run)
-    with Client(arguments.url, arguments.name or Path(arguments.run).resolve().name) as client:
+    with Client(arguments.url, arguments.name or name_of(arguments.run)) as client:
         report = verify_server(run, client, arguments.images, arguments.question)
     return Outcome(report, text.verification(report), failed=bool(report["problems"]))
 

@@ -84,6 +84,18 @@ _COMMANDS = {
         "relvit report runs/photos",
         "relvit report runs/photos more_photos.csv --out more.html",
     ),
+    "audit": (
+        "Each row is scored by a linear layer on frozen features that was fitted without it. The "
+        "command also lists near-duplicates that lie in two splits, as those flatter a score.",
+        "relvit audit runs/photos",
+        "relvit audit runs/photos --csv doubts.csv",
+    ),
+    "pack": (
+        "The folder holds the model, its thresholds and scores, and a model card for the Hugging "
+        "Face hub. It holds no image, row or path. predict, embed, export and --init-from take it "
+        "in place of the run.",
+        "relvit pack runs/photos --out packed/photos",
+    ),
     "split": (
         "It writes a new table, which tests whether a model generalises to combinations that it "
         "never saw. For example, training may keep ride:horse and wash:bike, while ride:bike "

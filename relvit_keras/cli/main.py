@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from relvit_keras._lazy import naming_missing_packages
+from relvit_keras.choices import HOST_COUNT
 from relvit_keras.cli.startup import (
     choose_backend,
     knowing_classes_of,
@@ -68,7 +69,7 @@ def _needs_backend(arguments: Namespace) -> bool:
 
 
 def _spans_hosts() -> bool:
-    return "KERAS_DISTRIBUTION_NUM_PROCESSES" in os.environ
+    return HOST_COUNT in os.environ
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from tabulate import tabulate
 
 from relvit_keras.choices import reads_text
 from relvit_keras.data.tables.records import Record
-from relvit_keras.errors import some_of
+from relvit_keras.errors import counted, some_of
 from relvit_keras.metrics.paired import with_kinds
 from relvit_keras.runs.folder import best_epoch
 from relvit_keras.settings import Settings
 
 _Scores = Mapping[str, Mapping[str, Any]]
+_AUDITED = 20
 
 
 class Outcome(NamedTuple):
@@ -190,6 +191,30 @@ def thresholds(report: Mapping[str, Any]) -> str:
     notes.append(f"Chosen on these {report['rows']:,} validation rows; others will score lower.")
     table = _table(["label", "threshold", "positives", "precision", "recall", "F1"], rows)
     return f"{table}\n\n" + "\n".join(notes)
+
+
+def audit(entries: Sequence[Mapping[str, Any]]) -> str:
+    doubtful = [entry for entry in entries if entry["suggested"] is not None]
+    twins = [entry for entry in entries if entry["duplicate_of"]]
+    rows = [
+        [
+            x["image"],
+            x["split"],
+            "|".join(x["labels"]) or "(none)",
+            x["suggested"] or "(none)",
+            f"{x['score']:.3f}",
+        ]
+        for x in doubtful[:_AUDITED]
+    ]
+    pairs = [f"{x['image']} ({x['split']}) is nearly {x['duplicate_of']}" for x in twins[:_AUDITED]]
+    parts = [
+        f"Other labels would fit {counted(len(doubtful), 'row')} better.",
+        _table(["image", "split", "labels", "suggested", "score"], rows) if rows else "",
+        f"A near-duplicate in another split was found for {counted(len(twins), 'image')}.",
+        "\n".join(pairs),
+        "--csv FILE lists them all." if max(len(doubtful), len(twins)) > _AUDITED else "",
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def agreement(found: Mapping[str, Any] | None) -> str:

@@ -1,12 +1,12 @@
 """A DINOv2, ViT or SigLIP as a stem, blocks and an end, which can run apart."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 from keras import ops
 
-from relvit_keras._typing import Tensor
+from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.internals import all_layers
 
 
@@ -49,6 +49,44 @@ class Transformer(NamedTuple):
 
     def trains_before(self, depth: int) -> bool:
         return any(map(_trains, self.layers_before(depth)))
+
+
+@keras.saving.register_keras_serializable(package="relvit_keras")
+class SigLIPTokens(keras.Model):
+    """KerasHub's encoder returns the image's embedding alone. This returns the patch tokens too.
+
+    The embedding comes first, where another model has its class token: (B, 1 + N, C).
+    """
+
+    def __init__(self, encoder: keras.Model, **kwargs: Any) -> None:
+        kwargs.setdefault("dtype", encoder.dtype_policy)
+        super().__init__(**kwargs)
+        self.encoder = encoder
+        self.built = True
+
+    def call(self, images: Tensor, training: bool | None = None) -> Tensor:
+        _, count, width = self.compute_output_shape(images.shape)
+        x = ops.reshape(self.encoder.embedding(images), (-1, count - 1, width))
+        for block in self.encoder.encoder_layers:
+            x = block(x, training=training)
+        return self.end(x)
+
+    def end(self, x: Tensor) -> Tensor:
+        """All that follows the blocks."""
+        tokens = self.encoder.post_layer_norm(x)
+        return ops.concatenate([self.encoder.head(tokens)[:, None], tokens], axis=1)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        side = self.encoder.image_shape[0] // self.encoder.patch_size
+        return input_shape[0], 1 + side**2, self.encoder.hidden_dim
+
+    def get_config(self) -> dict[str, Any]:
+        encoder = keras.saving.serialize_keras_object(self.encoder)
+        return keras.layers.Layer.get_config(self) | {"encoder": encoder}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"encoder": keras.saving.deserialize_keras_object(config["encoder"])})
 
 
 def as_transformer(extractor: Any) -> Transformer | None:

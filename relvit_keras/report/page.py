@@ -5,25 +5,21 @@ import io
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from statistics import mean
 from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from PIL import Image
 
-from relvit_keras.choices import is_pair
-from relvit_keras.data.tables.records import TRAIN
+from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import InputError
 from relvit_keras.files import replacing, without_folders
-from relvit_keras.metrics.paired import headlines
+from relvit_keras.metrics.bootstrap import FEW_ROWS
 from relvit_keras.report.features import plot_features, plot_matches
-from relvit_keras.report.measurements import measure
 from relvit_keras.report.plots import (
     final_scores,
     plot_dictionary,
@@ -32,7 +28,17 @@ from relvit_keras.report.plots import (
     worst_mistakes,
 )
 from relvit_keras.report.routing import plot_routing
-from relvit_keras.report.sample import NotApplicable, sample_of
+from relvit_keras.report.sample import NotApplicable
+from relvit_keras.report.tables import (
+    confusions,
+    measurements,
+    overfitting,
+    score_tables,
+    used_settings,
+)
+from relvit_keras.runs.audit import has_frozen_features
+from relvit_keras.runs.calibration import figures_of
+from relvit_keras.runs.explanation import explain
 from relvit_keras.runs.run import Run
 
 _PLOTS = {
@@ -46,8 +52,9 @@ _PLOTS = {
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
 )
-_CONFUSIONS = 10
-_FEW_ROWS = 10
+_PICTURES = 8
+_MOST_AUDITED = 5000
+_COLD = 0.35
 # In a message, an absolute path up to its last name. A path may hold spaces, and ends before ": ".
 _FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[\\/](?:(?:(?!: ).)*[\\/])?""")
 
@@ -70,8 +77,10 @@ def write_report(
         table: Any labelled table to report on, as for `Run.evaluate`. By default the run's rows.
         **reading: How to read `table`: `image_column` and the like, as for `data.load_table`.
     """
+    if run.manifest.packed:
+        raise InputError(f"{run.folder.name} is packed. Report on the run that it came from")
     path = _destination(out) if out else run.folder.report
-    run, title = run.on_table(table, reading) if table else run, run.folder.path.resolve().name
+    run, title = run.on_table(table, reading) if table else run, run.folder.name
     if run.other_table:
         final_scores(run)  # A table that can't be scored is refused, as by `evaluate`.
         title += f" on {run.other_table.source.name}"
@@ -89,22 +98,27 @@ def write_report(
 
     tables = {
         "scores": score_tables,
+        "overfitting": overfitting,
+        "thresholds": figures_of,
         "mistakes": _mistakes,
+        "doubts": _doubts,
         "confusions": confusions,
-        "measured": measure,
+        "measured": measurements,
     }
     for name, make in tables.items():
         add(name, make)
     for name, plot in _PLOTS.items():
-        add(name, plot)
+        if plot is not plot_matches or run.settings.aux != "none":  # It is about RelViT's loss.
+            add(name, plot)
     for fault, names in faults.items():
         warnings.warn(f"the report lacks its {', '.join(names)}: {fault}", stacklevel=2)
 
     page = _TEMPLATES.get_template("page.html").render(
         parts,
         name=title,
-        settings=_without_paths({k: v for k, v in asdict(run.settings).items() if v is not None}),
+        settings=_without_paths(used_settings(run)),
         metric=run.task.metric_title,
+        few_rows=FEW_ROWS,
         faults=[(_FOLDERS.sub("", fault), names) for fault, names in faults.items()],
     )
     with replacing(path) as partial:
@@ -131,19 +145,49 @@ def _destination(out: str | os.PathLike[str]) -> Path:
 
 
 def _mistakes(run: Run) -> list[dict[str, Any]]:
-    def picture(row: Any) -> str:
-        image = Image.fromarray(sample_of(run).pixels([row])[0].round().astype("uint8"))
-        image.thumbnail((224, 224))
-        image.save(file := io.BytesIO(), "PNG")
-        return _data_url("image/png", file)
+    def picture(row: Record, guess: str) -> str:
+        return _picture(run, row.image, explain(run, run.task.queries([row]), guess))
 
     has_pixels = run.source.has_pixels
     return [
         mistake._asdict()
-        | {"name": PureWindowsPath(mistake.row.image).name}  # It reads either system's paths.
-        | {"picture": picture(mistake.row) if has_pixels else None}
+        | {"name": _file_name(mistake.row.image)}
+        | {"picture": picture(mistake.row, mistake.guess) if has_pixels else None}
         for mistake in worst_mistakes(run)
     ]
+
+
+def _doubts(run: Run) -> dict[str, Any]:
+    """The first findings of `audit`, where that needs no other backbone and is quick."""
+    is_suited = run.task.has_thresholds and has_frozen_features(run) and not run.other_table
+    if not (is_suited and len(run.rows) <= _MOST_AUDITED):
+        raise NotApplicable("this run is not audited unasked")
+
+    def shown(image: str) -> dict[str, str]:
+        return {"name": _file_name(image), "picture": _picture(run, image)}
+
+    entries = run.audit()
+    labels = [x for x in entries if x["suggested"] is not None][:_PICTURES]
+    twins = [x for x in entries if x["duplicate_of"]][: _PICTURES // 2]
+    return {
+        "labels": [x | shown(x["image"]) for x in labels],
+        "twins": [(x | shown(x["image"]), shown(x["duplicate_of"])) for x in twins],
+    }
+
+
+def _file_name(image: str) -> str:
+    return PureWindowsPath(image).name  # It reads either system's paths.
+
+
+def _picture(run: Run, image: str, heat: NDArray[Any] | None = None) -> str:
+    """As the model sees it, and darker where it is cold."""
+    (pixels,) = run.source.pixels([image])
+    if heat is not None and heat.any():
+        pixels = pixels * (_COLD + (1 - _COLD) * heat[..., None])
+    picture = Image.fromarray(pixels.round().astype("uint8"))
+    picture.thumbnail((224, 224))
+    picture.save(file := io.BytesIO(), "PNG")
+    return _data_url("image/png", file)
 
 
 def _as_svg(figure: Figure) -> str:
@@ -156,88 +200,3 @@ def _as_svg(figure: Figure) -> str:
 
 def _data_url(kind: str, file: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def score_tables(run: Run) -> dict[str, Any]:
-    results, task = final_scores(run), run.task
-    by_class = {split: scores.get("per_class", {}) for split, scores in results.items()}
-    class_lists = {  # HICO's rare and unseen classes.
-        f"{split}: {key.removeprefix('map_').replace('_', ' ')}": score
-        for split, scores in results.items()
-        for key, score in scores.items()
-        if key.startswith("map_")
-    }
-    records = run.rows.records if any(by_class.values()) else ()
-    if run.other_table:
-        held_out = [row for row in sample_of(run).table.records if row.split != TRAIN]
-        records = (*run.rows.rows(TRAIN), *held_out)
-    counts = Counter((row.split, label) for row in records for label in row.labels)
-    tables = {
-        "splits": headlines(results) | class_lists,
-        "blind": headlines(results, task.blind_metric),
-        "rows": {split: scores.get("rows") for split, scores in results.items()},
-        "zero_shot": {split: x["zero_shot"] for split, x in results.items() if "zero_shot" in x},
-        "by_class": by_class,
-        "labels": sorted(set().union(*by_class.values())),
-        "counts": counts,
-    }
-    is_paired = tables["labels"] and all(map(is_pair, run.labels))
-    sides = {"verb": 0, "object": 1} if is_paired else {}
-    by_part = {name: _by_part(by_class, counts, side) for name, side in sides.items()}
-    return tables | {"by_part": by_part, "verdict": " ".join(_verdict(tables, task.metric_title))}
-
-
-def confusions(run: Run) -> list[tuple[str, str, int, int]]:
-    """The commonest (label, wrong best guess, how often, of how many rows with that label)."""
-    sample = sample_of(run)
-    guesses = [run.labels[best] for best in sample.label_scores.argmax(axis=1)]
-    totals = Counter(label for row in sample.rows for label in row.labels)
-    wrong = Counter(
-        (label, guess)
-        for row, guess in zip(sample.rows, guesses, strict=True)
-        if guess not in row.labels
-        for label in row.labels
-    )
-    return [(*pair, count, totals[pair[0]]) for pair, count in wrong.most_common(_CONFUSIONS)]
-
-
-def _by_part(
-    by_class: Mapping[str, Mapping[str, float]], counts: Mapping[Any, int], side: int
-) -> dict[str, dict[str, tuple[float, int]]]:
-    """For each verb or object, and each split: the mean score of its pairs, and their rows."""
-    found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for split, scores in by_class.items():
-        for label in scores:
-            found[label.split(":")[side]][split].append(label)
-    return {
-        part: {
-            split: (mean(by_class[split][x] for x in own), sum(counts[split, x] for x in own))
-            for split, own in found[part].items()
-        }
-        for part in sorted(found)
-    }
-
-
-def _verdict(tables: Mapping[str, Any], metric: str) -> Iterator[str]:
-    """Of the test rows, or else of the last split that is scored."""
-    scores, blind = tables["splits"], tables["blind"]
-    if not (splits := [split for split in tables["rows"] if split in scores]):
-        return
-    split = "test" if "test" in splits else splits[-1]
-    yield f"On {split}, the {metric} is {scores[split]:.1f}."
-    if split in blind:
-        gain = scores[split] - blind[split]
-        side = f"{gain:.1f} points above" if gain > 0 else "no better than"
-        yield f"That is {side} the {blind[split]:.1f} of ignoring the image."
-    if (unseen := scores.get(f"{split}: unseen")) is not None:
-        seen = scores[f"{split}: seen"]
-        yield f"Labels that training never saw score {unseen:.1f}, and the others {seen:.1f}."
-    if labels := tables["by_class"][split]:
-        few = sum(tables["counts"][split, label] < _FEW_ROWS for label in labels)
-        if few:
-            yield (
-                f"{few:,} of its {len(labels):,} classes have under {_FEW_ROWS} rows, "
-                "so their own scores are rough."
-            )
-    if split.lower() in ("val", "valid", "validation"):
-        yield "If these rows chose the epoch or the settings, new ones will score lower."

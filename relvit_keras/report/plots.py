@@ -1,16 +1,19 @@
 """Plots of a run's scores, training and mistakes, and what all plots share."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unicodedata import category
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from relvit_keras.data.tables.records import Record, multi_hot
 from relvit_keras.errors import require_positive
+from relvit_keras.metrics.bootstrap import FEW_ROWS
 from relvit_keras.report.sample import NotApplicable, sample_of
 from relvit_keras.runs.run import Run
 from relvit_keras.training.checkpoint import read_dictionary_writes
@@ -46,21 +49,43 @@ def final_scores(run: Run) -> dict[str, dict[str, Any]]:
     return sample_of(run).scores if stored is None else stored
 
 
+def rows_by_class(run: Run) -> Counter[tuple[str, str]]:
+    """By the split and the label."""
+    table = sample_of(run).table if run.other_table else run.scored_rows
+    return Counter((row.split, label) for row in table.records for label in row.labels)
+
+
 def plot_scores(run: Run) -> Figure:
-    """Plot the scores of the 40 lowest-scoring labels or answers, in each held-out split."""
-    splits = {split: scores.get("per_class", {}) for split, scores in final_scores(run).items()}
-    lowest = {
-        label: min(scores[label] for scores in splits.values() if label in scores)
-        for label in sorted(set().union(*splits.values()))
-    }
-    if not lowest:
+    """Plot the 40 lowest-scoring labels or answers, with their 95% intervals, in each split.
+
+    A score from under 10 rows is hollow, and a label that has no other comes last.
+    """
+    results = final_scores(run)
+    splits = {split: scores.get("per_class", {}) for split, scores in results.items()}
+    if not any(splits.values()):
         raise NotApplicable("this run's scores are not by class")
-    labels = sorted(lowest, key=lowest.__getitem__)[:_CLASSES]
-    figure, (panel,) = panels(1.2 + 0.2 * len(labels))
+    counts = rows_by_class(run)
+
+    def rank(label: str) -> tuple[bool, float]:
+        own = ((split, scores[label]) for split, scores in splits.items() if label in scores)
+        return min((counts[split, label] < FEW_ROWS, score) for split, score in own)
+
+    labels = sorted(sorted(set().union(*splits.values())), key=rank)[:_CLASSES]
+    figure, (panel,) = panels(1.2 + 0.25 * len(labels))
     marks = []
-    for index, scores in enumerate(splits.values()):
-        values = [scores.get(label, float("nan")) for label in labels]
-        marks += panel.plot(values, range(len(labels)), "osD^v"[index % 5], alpha=0.7)
+    for index, (split, scores) in enumerate(splits.items()):
+        colour, marker = f"C{index}", "osD^v"[index % 5]
+        intervals = results[split].get("per_class_interval", {})
+        marks.append(Line2D([], [], color=colour, marker=marker, linestyle=""))
+        for place, label in enumerate(labels):
+            if label not in scores:
+                continue
+            height = place + 0.5 * (index + 0.5) / len(splits) - 0.25
+            is_rough = counts[split, label] < FEW_ROWS
+            if label in intervals and not is_rough:
+                panel.plot(intervals[label], [height] * 2, color=colour, alpha=0.4)
+            filling = "none" if is_rough else "full"
+            panel.plot(scores[label], height, marker, color=colour, fillstyle=filling)
     panel.set_yticks(range(len(labels)), list(map(plain, labels)))
     panel.set(xlim=(-2, 102), ylim=(len(labels), -1))
     panel.set_xlabel(f"{run.task.class_metric_title}, %")
@@ -105,8 +130,8 @@ def plot_losses(run: Run) -> Figure:
         ],
     }
     groups = {title: names for title, names in groups.items() if set(names) & set(logged)}
-    if not groups:
-        raise NotApplicable("this run logged nothing")
+    if not (groups and history[-1]["epoch"]):
+        raise NotApplicable("this run logged no epoch")
     figure, axes = panels(3, columns=len(groups))
     for panel, (title, names) in zip(axes, groups.items(), strict=True):
         for name in (name for name in names if name in logged):

@@ -38,6 +38,10 @@ def calibrate(
     require_target(recall, precision)
     if not run.task.has_thresholds:
         raise InputError(f"{run.folder.path} answers questions, which needs no thresholds")
+    if name := run.folder.hub_name:
+        raise InputError(
+            f"{name} can't be changed. Make a copy with `relvit pack`, and calibrate it"
+        )
     rows = _validation_rows(run, table)
     if table:
         run.source.require(table, rows)
@@ -211,8 +215,23 @@ def read_thresholds(run: "Run") -> Thresholds:
     return Thresholds(values, has_own_labels and stored.get("top_is_present") is True)
 
 
+def figures_of(run: "Run") -> dict[str, Any]:
+    """What `calibrate` returned for the run's model, or nothing."""
+    return _stored(run) if is_calibrated(run) else {}
+
+
 def is_calibrated(run: "Run") -> bool:
-    return bool(_stored(run))
+    return "rows" in _stored(run)
+
+
+def thresholds_file(run: "Run") -> dict[str, Any]:
+    """The content of a `thresholds.json` that gives the run's thresholds without its rows."""
+    if stored := _stored(run):
+        return stored
+    values, top_is_present = read_thresholds(run)
+    shared = {"threshold": values[0]}
+    classes = dict.fromkeys(run.labels, shared)
+    return {"classes": classes, "shared": shared, "top_is_present": top_is_present}
 
 
 def _stored(run: "Run") -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """A run's model as an export, with the run's thresholds, scores, parser and name."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relvit_keras.errors import InputError
 from relvit_keras.runs.calibration import is_calibrated
 from relvit_keras.runs.origin import origin_of
-from relvit_keras.runs.parser import measure_agreement, parser_of
+from relvit_keras.runs.parser import measure_agreement, parser_if_possible
 from relvit_keras.serving.protocol import SAVEDMODEL
 from relvit_keras.serving.publishing import publish, require_publishable
 from relvit_keras.serving.spec import ExportSpec, make_spec
@@ -49,11 +47,6 @@ def export(run: "Run", folder: Path, top: int, format: str, move_labels: bool) -
 
 
 def _with_parser(spec: ExportSpec, run: "Run") -> ExportSpec:
-    """A run that has lost its rows or its spaCy model still exports `serving_default`."""
-    assert spec.encoder
-    try:
-        parser = parser_of(run, spec.encoder)
-    except (InputError, ImportError) as error:
-        warnings.warn(f"the export has no `ask`, as no parser can be fitted: {error}", stacklevel=4)
+    if not (parser := parser_if_possible(run)):
         return spec
     return replace(spec, parser=parser, agreement=measure_agreement(run, parser))

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from filelock import FileLock, Timeout
 
+from relvit_keras.backbones import hub_cache
 from relvit_keras.data.tables.records import Table
 from relvit_keras.data.tables.sheets import Hints
 from relvit_keras.errors import InputError
@@ -22,6 +23,8 @@ from relvit_keras.settings import FIELDS, Settings
 from relvit_keras.tasks.sources import source_of
 
 _LOCK = ".lock"
+_PACKED = ("run.json", "inherited.json", "model.keras")
+_PACKED_IF_ANY = ("metrics.json", "thresholds.json", "familiar.safetensors", "parser.safetensors")
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,14 @@ def _member(name: str) -> Any:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Paths in a run, and the files that describe it. `docs/runs.md` gives the format."""
+    """Paths in a run, and the files that describe it. `docs/runs.md` gives the format.
+
+    Attributes:
+        hub_name: If `path` is the downloaded copy of a packed run, that one's `hf://` name.
+    """
 
     path: Path
+    hub_name: str = ""
 
     manifest = _member("run.json")
     rows = _member("rows.jsonl")
@@ -108,6 +116,8 @@ class RunFolder:
     metrics = _member("metrics.json")
     thresholds = _member("thresholds.json")
     out_of_fold = _member("out_of_fold.safetensors")
+    familiar = _member("familiar.safetensors")
+    card = _member("README.md")
     parser = _member("parser.safetensors")
     predictions = _member("predictions")
     report = _member("report.html")
@@ -116,8 +126,20 @@ class RunFolder:
     # There until the first checkpoint, to tell one that is yet to come from one that was deleted.
     starting = _member(PARTIAL + "start")
 
+    @classmethod
+    def named(cls, name: str | os.PathLike[str]) -> Self:
+        """A folder, or `hf://USER/NAME`, which is downloaded unless it has been."""
+        if not (isinstance(name, str) and name.startswith(hub_cache.PREFIX)):
+            return cls(Path(name))
+        return cls(hub_cache.download_files(name, _PACKED, _PACKED_IF_ANY), name)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.hub_name or self.path)
+
     def holds(self, path: Path) -> bool:
-        return is_inside(path, self.path)
+        # The hub's cache is made of links, and a repository can't add any of its own.
+        return bool(self.hub_name) or is_inside(path, self.path)
 
     @property
     def has_progress(self) -> bool:
@@ -159,6 +181,8 @@ class RunFolder:
             with self.locked():
                 pass
         if self.manifest.exists():
+            if resume and read_json(self.manifest).get("packed"):
+                raise InputError(f"{self.path} is packed, so it can't resume. Use --init-from")
             if resume:
                 return
             raise InputError(
@@ -180,11 +204,14 @@ class RunFolder:
         return [path.stat().st_mtime_ns for path in paths if path.exists()]
 
     def create(self, table: Table, manifest: Manifest, inherited: Lineage) -> None:
-        content = {key: value for key, value in asdict(manifest).items() if key != "trusted"}
-        write_json(self.manifest, content)
+        self.write_manifest(manifest)
         self.starting.touch()
         write_lineage(self.inherited, inherited)
         write_rows(self.rows, table, source_of(manifest.settings))
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        content = {key: value for key, value in asdict(manifest).items() if key != "trusted"}
+        write_json(self.manifest, content)
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
@@ -200,6 +227,13 @@ class RunFolder:
     def kept_epoch(self, metric: str) -> int:
         """The epoch that `model.keras` is from; 0 is the model before training."""
         return best_epoch(self.read_history(), f"val_{metric}")
+
+
+def name_of(run: str | os.PathLike[str]) -> str:
+    """The last part of a run's path, or of its name on the hub."""
+    if isinstance(run, str) and run.startswith(hub_cache.PREFIX):
+        return run.partition("@")[0].rpartition("/")[2]
+    return Path(run).resolve().name
 
 
 def best_epoch(history: Sequence[Mapping[str, float]], score: str) -> int:

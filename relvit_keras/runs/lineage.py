@@ -1,5 +1,6 @@
 """`inherited.json`: what a run's ancestors have seen, so that none of it is scored."""
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -47,7 +48,9 @@ class Lineage:
 
 
 def _key(row: Record, identity: str) -> str:
-    return " ".join([identity, *split_words(row.question or "")])
+    """A digest of the question too, as a packed run must hold none of its rows."""
+    words = " ".join(split_words(row.question or "")).encode(errors="replace")
+    return f"{identity} {hashlib.sha256(words).hexdigest()[:16]}" if words else identity
 
 
 def read_lineage(path: Path) -> Lineage:

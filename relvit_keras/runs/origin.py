@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 def origin_of(run: "Run") -> dict[str, Any]:
     """A card's `source`. An export holds no path, so it knows the run's folder by a digest."""
-    folder = run.folder.path.resolve()
+    place = run.folder.hub_name.partition("@")[0].encode() or bytes(run.folder.path.resolve())
     return {
-        "run": folder.name,
-        "folder": hashlib.sha256(bytes(folder)).hexdigest(),
+        "run": run.folder.name,
+        "folder": hashlib.sha256(place).hexdigest(),
         "model": run.settings.model,
         "sha256": run.model_sha256,
         "parser": run.manifest.versions.get("parser"),

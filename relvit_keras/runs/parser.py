@@ -63,6 +63,16 @@ def parser_of(run: "Run", encoder: QuestionEncoder) -> FittedParser:
     return parser
 
 
+def parser_if_possible(run: "Run") -> FittedParser | None:
+    """A run that has lost its rows or its spaCy model still exports `serving_default`."""
+    assert run.encoder
+    try:
+        return parser_of(run, run.encoder)
+    except (InputError, ImportError) as error:
+        warnings.warn(f"the export has no `ask`, as no parser can be fitted: {error}", stacklevel=5)
+        return None
+
+
 def _training_questions(run: "Run") -> list[Question]:
     rows = run.rows.rows(TRAIN)
     return list(dict.fromkeys((row.question or "", row.heads) for row in rows))
@@ -109,6 +119,8 @@ def measure_agreement(run: "Run", parser: FittedParser) -> dict[str, Any]:
     """On the validation rows that `ask` takes, in percent. A share that is unknown is None."""
     found: dict[str, Any] = {"questions": 0, "layouts": None, "answers": None}
     assert run.encoder
+    if run.manifest.packed:
+        return found
     try:
         if not (rows := run.rows.val_split and whole_rows(run.encoder, run.rows.rows(VAL))):
             return found

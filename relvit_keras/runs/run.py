@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from relvit_keras.backbones.sources import at_version
 from relvit_keras.choices import SOMETHING_ELSE, reads_text
 from relvit_keras.data.images import ImageLike, digest
-from relvit_keras.data.queries import Images, Queries, query_parts
-from relvit_keras.data.tables.checks import labels_in
+from relvit_keras.data.queries import Images, Queries, make_queries, query_parts
 from relvit_keras.data.tables.records import TRAIN, Record, Table
 from relvit_keras.data.tables.sheets import NO_HINTS, Hints
 from relvit_keras.datasets.benchmark import Benchmark
@@ -47,7 +46,8 @@ def load_run(
     """Open a run folder, on any backend.
 
     Args:
-        folder: From `train`, or from a script with an `Experiment` or a `RunRecorder`.
+        folder: From `train`, from a script with an `Experiment` or a `RunRecorder`, or from
+            `Run.pack`. A packed run on the Hugging Face hub is `"hf://USER/NAME"`.
         custom_objects: Your own classes by name, unless they are registered with Keras.
     """
     return Run(folder, custom_objects)
@@ -62,9 +62,11 @@ class Run:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None = None
+        self,
+        folder: str | os.PathLike[str] | RunFolder,
+        custom_objects: Mapping[str, Any] | None = None,
     ) -> None:
-        self.folder = RunFolder(Path(folder))
+        self.folder = folder if isinstance(folder, RunFolder) else RunFolder.named(folder)
         self.manifest = self.folder.read_manifest()
         self.settings, self.labels = self.manifest.settings, self.manifest.labels
         if self.settings.model is None:
@@ -82,7 +84,7 @@ class Run:
         require_outside(self.settings.parser, self.folder.path)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder.path)!r})"
+        return f"Run({self.folder.hub_name or str(self.folder.path)!r})"
 
     @cached_property
     def model(self) -> Any:
@@ -232,6 +234,48 @@ class Run:
 
         return export(self.with_labels(labels), Path(folder), top, format, move_labels)
 
+    def audit(self) -> list[dict[str, Any]]:
+        """List the rows whose labels are most likely wrong, and near-duplicates across splits.
+
+        Each row is scored by a linear layer on frozen features that was fitted without it.
+
+        Returns:
+            `[{"image", "split", "labels", "suggested", "score", "duplicate_of"}, ...]`, the most
+            doubtful first. `docs/commands.md` explains the keys, under `audit`.
+        """
+        from relvit_keras.runs.audit import audit
+
+        return audit(self)
+
+    def explain(
+        self, image: ImageLike, label: str | None = None, question: str | None = None
+    ) -> NDArray[np.float32]:
+        """Return a heat map of the parts of an image that a label's score depends on.
+
+        It hides one window of the image at a time, so it takes as long as predicting 50 images.
+
+        Args:
+            image: One image, in any form that `predict` takes.
+            label: A label or an answer, or a new label as for `predict`. By default, the best one.
+            question: For a question model, the question.
+
+        Returns:
+            An array of shape (size, size), to lay over the image as `data.prepare_image` frames it.
+            It is 1 where hiding the image lowers the score most, and 0 where that doesn't lower it.
+        """
+        from relvit_keras.runs.explanation import explain
+
+        return explain(self, make_queries(image, question), label)
+
+    def pack(self, folder: str | os.PathLike[str]) -> Path:
+        """Write what prediction needs to a new folder, with a model card, and return the folder.
+
+        It holds no checkpoint, row or path, so it can be shared. `load_run` opens it.
+        """
+        from relvit_keras.runs.packing import pack
+
+        return pack(self, Path(folder))
+
     # What follows is for the rest of the package.
 
     @property
@@ -246,6 +290,11 @@ class Run:
 
     @cached_property
     def stored_rows(self) -> StoredRows:
+        if self.manifest.packed:
+            raise InputError(
+                f"{self.folder.hub_name or self.folder.path} is packed, and so has no rows. Use "
+                "the run that it came from, or where the command takes one, give a table"
+            )
         return read_rows(self.folder.rows)
 
     @cached_property
@@ -260,11 +309,13 @@ class Run:
     @cached_property
     def lineage(self) -> Lineage:
         """The same, with this run's own rows."""
+        if self.manifest.packed:
+            return self.inherited
         return self.inherited.followed_by(self.stored_rows)
 
     @cached_property
     def trained_labels(self) -> set[str]:
-        return labels_in(self.rows, TRAIN).union(self.inherited.labels)
+        return set(self.lineage.labels)
 
     @cached_property
     def unseen_rows(self) -> Table:
@@ -402,7 +453,7 @@ class Run:
             return self
         if self._relabelled is None or self._relabelled.labels != names:
             self.task.require_new_labels(self.model, names)
-            other = Run(self.folder.path, self._custom_objects)
+            other = Run(self.folder, self._custom_objects)
             other.labels, other.rivals = names, self._rivals_of(names)
             outputs = (*names, *other.rivals)
             table = Table(self.folder.path, (Record("", (), (), ""),), outputs=outputs)
@@ -430,7 +481,7 @@ class Run:
 
     def on_table(self, table: str | os.PathLike[str], reading: Mapping[str, Any]) -> "Run":
         """The run, to report on this table in place of its own rows."""
-        run = Run(self.folder.path, self._custom_objects)
+        run = Run(self.folder, self._custom_objects)
         run.other_table = self._given_table(table, reading)
         return run
 

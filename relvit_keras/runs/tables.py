@@ -20,7 +20,7 @@ from relvit_keras.runs.rows import read_rows
 from relvit_keras.tasks.sources import source_of
 
 _log = logging.getLogger(__name__)
-_PATHS = ("images", "val", "test")
+PATHS = ("images", "val", "test")
 
 
 def read_other_table(
@@ -74,6 +74,6 @@ def _read(path: str | os.PathLike[str], hints: Hints, run: Manifest | None, **ho
     """All that a run remembers holds for its own table. For another, only what fits does."""
     recalled = run.reading if run else {}
     if run and os.path.realpath(os.path.expanduser(path)) == os.path.realpath(run.table):
-        still = {name: x for name, x in recalled.items() if name not in _PATHS or os.path.exists(x)}
+        still = {name: x for name, x in recalled.items() if name not in PATHS or os.path.exists(x)}
         hints, recalled = Hints(**still | hints.given), {}
     return read_table(path, hints, recalled=recalled, **how)

@@ -45,6 +45,7 @@ class Answering(Task):
     name = ANSWERING
     default_model = "mcan"
     takes = "needs a question"
+    hub_tag = "visual-question-answering"
     activation = "softmax"
     metric = metric_title = class_metric_title = "accuracy"
     blind_metric = "question_only"
@@ -229,7 +230,7 @@ class Answering(Task):
     def score(
         self, run: "Run", rows: Sequence[Record], source: Source, title: str
     ) -> dict[str, Any]:
-        blind = BlindGuesser(run.rows.rows(TRAIN))
+        blind = None if run.manifest.packed else BlindGuesser(run.rows.rows(TRAIN))
         return summarize_answers(rows, self.best_labels(run, rows, source, title), blind)
 
 
@@ -292,7 +293,7 @@ def _likenesses(row: Record) -> tuple[object, ...]:
 
 
 def summarize_answers(
-    rows: Sequence[Record], answers: Sequence[str], blind: BlindGuesser
+    rows: Sequence[Record], answers: Sequence[str], blind: BlindGuesser | None
 ) -> dict[str, Any]:
     """One split's scores, in percent. An accepted answer earns its score, by default 1."""
     by_type, by_answer = defaultdict(list), defaultdict(list)
@@ -300,11 +301,10 @@ def summarize_answers(
         by_type[row.question_type].append(index)
         for label in row.labels:
             by_answer[label].append(index)
-    guesses = {
-        "accuracy": answers,
-        "most_frequent": [blind.most_frequent] * len(rows),
-        "question_only": list(map(blind.guess, rows)),
-    }
+    guesses = {"accuracy": answers}
+    if blind:
+        guesses["most_frequent"] = [blind.most_frequent] * len(rows)
+        guesses["question_only"] = list(map(blind.guess, rows))
     earned = {
         name: np.array([100.0 * row.credit.get(x, 0) for row, x in zip(rows, own, strict=True)])
         for name, own in guesses.items()
@@ -314,7 +314,8 @@ def summarize_answers(
     def scores(some: list[int]) -> dict[str, Any]:
         means = {name: float(values[some].mean()) for name, values in earned.items()}
         interval = bootstrap.of_mean(earned["accuracy"][some], some)
-        return means | {"interval": interval, "rows": len(some)}
+        baselines = dict.fromkeys(("most_frequent", "question_only"))
+        return {"accuracy": None, "interval": interval, **baselines, "rows": len(some)} | means
 
     by_class = {label: scores(by_answer[label]) for label in sorted(by_answer)}
     return scores(list(range(len(rows)))) | {

@@ -81,7 +81,7 @@ class CrossValidation(NamedTuple):
 
 
 def cross_validate(classifier: Any, table: Table, settings: "Settings") -> CrossValidation:
-    """Choose the head's penalty and any prompt on held-out rows, and fit it to all training rows."""
+    """Choose the head's penalty and any prompt on held-out rows, and fit it to `train`."""
     table, head = _affordable(table, settings.seed), classifier.scorer
     rows, store = table.records, _features(Embedder(classifier), table, settings, None)
     features = np.stack([store[row.image] for row in rows])
@@ -129,9 +129,8 @@ def held_out_outputs(
 
 
 def _pos_weight(classifier: Any, settings: "Settings") -> float | None:
-    return (
-        None if settings.exclusive == "on" or reads_text(classifier.head) else settings.pos_weight
-    )
+    is_softmax = settings.exclusive == "on" or reads_text(classifier.head)
+    return None if is_softmax else settings.pos_weight
 
 
 def _by_split(rows: Sequence[Record]) -> Split:

@@ -50,7 +50,7 @@ def require_scorable(run: "Run", source: Path, rows: Sequence[Record]) -> None:
     """Another table's questions are cut only for a run that was told to cut, or cut its own."""
     if not run.encoder or "max_words" in run.manifest.given:
         return
-    if len(whole_rows(run.encoder, run.rows.records)) == len(run.rows):
+    if run.manifest.packed or len(whole_rows(run.encoder, run.rows.records)) == len(run.rows):
         require_whole_rows(run.encoder, source, rows)
 
 
@@ -83,6 +83,11 @@ def trees(run: "Run", queries: Queries) -> Sequence[Sequence[int] | None]:
     if (trained := run.manifest.versions.get("parser")) is not None:
         if (now := parser_version(run.encoder.parser)) != trained:
             warnings.warn(f"the run was parsed by {trained}, and this is {now}", stacklevel=2)
+        return given
+    if run.manifest.packed:
+        warnings.warn(
+            "the run trained on its table's own 'heads', and spaCy's differ", stacklevel=2
+        )
         return given
     known = {tuple(words_of(row)): row.heads for row in run.rows.records}
     return [

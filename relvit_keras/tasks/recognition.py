@@ -52,6 +52,7 @@ class Recognition(Task):
     suits_dictionary = True
     has_thresholds = True
     takes = "takes no questions"
+    hub_tag = "image-classification"
     activation = "sigmoid"
     metric, metric_title, class_metric_title = "map", "mAP", "average precision"
     blind_metric = "chance"

@@ -38,6 +38,7 @@ class Task(ABC):
         suits_dictionary: Whether that projection is the default for a pretrained backbone.
         has_thresholds: Whether each label is present or not, by its score.
         takes: Ends "a model that ...", in the refusal of another task's query.
+        hub_tag: Its name on the Hugging Face hub.
         activation: What makes scores of the logits, unless a model or its loss says otherwise.
         metric: The key of the score that chooses an epoch.
         metric_title: That score's name for people, as `class_metric_title` is one class's.
@@ -50,6 +51,7 @@ class Task(ABC):
     suits_dictionary: ClassVar[bool] = False
     has_thresholds: ClassVar[bool] = False
     takes: ClassVar[str]
+    hub_tag: ClassVar[str]
     activation: ClassVar[str]
     metric: ClassVar[str]
     metric_title: ClassVar[str]

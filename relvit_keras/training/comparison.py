@@ -67,9 +67,9 @@ def compare(
         folder, settings = Path(out, name, f"seed-{seed}"), replace(variants[name], seed=seed)
         if not RunFolder(folder).has_progress:
             require_comparable(settings, firsts)
-        options: dict[str, Any] = {"skip_bad_images": skip_bad_images}
+        parts = Parts(is_watched=True)
         return RunSpec.resolve(
-            folder, table, settings, True, parts=Parts(is_watched=True), **options
+            folder, table, settings, True, parts=parts, skip_bad_images=skip_bad_images
         )
 
     # Before any image is opened. A stored run's own defaults are compared below.

@@ -28,9 +28,7 @@ def with_folds(settings: Settings, table: Table, needs_epochs: bool) -> Settings
     elif not folds:
         return settings
     elif of_epochs:
-        raise InputError(
-            f"{of_epochs[0]} is for training by epochs, which folds takes the place of"
-        )
+        raise InputError(f"{of_epochs[0]} is for training by epochs, and folds trains by none")
     elif not is_possible:
         raise InputError(
             "folds needs a frozen backbone (trainable_blocks 0) that sees each image whole, and a "

@@ -165,7 +165,7 @@ def inherit(settings: Settings, folder: RunFolder, brings_weights: bool) -> Sett
 
 def pretrained_versions(settings: Settings) -> dict[str, str | None]:
     """Of the files that a new run's backbone and text encoder came from."""
-    if settings.init_from and (source := RunFolder(Path(settings.init_from))).manifest.exists():
+    if settings.init_from and (source := RunFolder.named(settings.init_from)).manifest.exists():
         versions = source.read_manifest().versions
         return {part: versions.get(part) for part in PRETRAINED}
     return {part: version_of(name) for part in PRETRAINED if (name := getattr(settings, part))}
@@ -173,7 +173,7 @@ def pretrained_versions(settings: Settings) -> dict[str, str | None]:
 
 def backbone_folder(settings: Settings) -> str | None:
     """A text head needs it again for new labels, perhaps from another directory."""
-    if settings.init_from and (source := RunFolder(Path(settings.init_from))).manifest.exists():
+    if settings.init_from and (source := RunFolder.named(settings.init_from)).manifest.exists():
         return source.read_manifest().backbone_folder
     folder = canonical(settings.backbone)
     return folder if reads_text(settings.head) and Path(folder).is_dir() else None

@@ -226,9 +226,8 @@ class RunRecorder(FitWatcher):
                 [], start=(start := {"epoch": 0, "seconds": 0.0, **figures})
             )
             self._write(start, is_best=True)
-        _log.info(
-            f"{'Fitted' if self._spec.settings.folds else 'Before training'}  {_shown(figures)}"
-        )
+        title = "Fitted" if self._spec.settings.folds else "Before training"
+        _log.info(f"{title}  {_shown(figures)}")
         self._save(self._finite_values())
 
     def _write(self, logs: Mapping[str, float], is_best: bool) -> None:

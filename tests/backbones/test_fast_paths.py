@@ -5,8 +5,8 @@ import pytest
 import torch
 from keras import ops
 
-from relvit_keras.backbones import pvt
-from relvit_keras.backbones.pvt import ReducedAttention
+from relvit_keras.models import pvt
+from relvit_keras.models.pvt import ReducedAttention
 from tests.helpers import BACKEND, assert_all_close, compiled, gradients, to_numpy
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import relvit_keras as rk
 from relvit_keras.backbones import from_preset, sources
-from relvit_keras.backbones.pvt import PVTv2
+from relvit_keras.models.pvt import PVTv2
 from tests.backbones.checkpoints import random_images, save_checkpoint, transformers_tokens
 from tests.helpers import BACKEND, compiled, to_numpy
 

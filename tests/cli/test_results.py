@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import relvit_keras as rk
-from relvit_keras.cli.predict import as_text
+from relvit_keras.cli.spreadsheet import as_text
 from relvit_keras.data import queries
 from tests.helpers import train
 

@@ -14,9 +14,9 @@ from playwright.sync_api import sync_playwright
 from scipy.spatial.distance import pdist
 
 import relvit_keras as rk
-from relvit_keras.report.page import confusions
 from relvit_keras.report.plots import worst_mistakes
 from relvit_keras.report.sample import sample_of
+from relvit_keras.report.tables import confusions, overfitting
 from tests.helpers import to_numpy, train
 
 HOSTILE = "<script>alert(1)</script> $x^$ & 漢"
@@ -61,6 +61,7 @@ def test_the_page_stands_alone_and_labels_stay_text(relvit, odd_run, open_page):
         "Scores",
         "Training",
         "By class",
+        "Precision and recall",
         "Confusions",
         "Worst mistakes",
         "The dictionary",
@@ -88,6 +89,34 @@ def test_a_routed_runs_page_shows_its_routing(relvit, question_run, open_page, t
     assert "Parse tree and routing" in page.locator("h2").all_inner_texts()
     assert all(f"reach one capsule, in layer {n}" in page.inner_text("body") for n in (1, 2))
     assert worst_mistakes(rk.load_run(run))[0].row.question in page.inner_text(".mistakes")
+
+
+def test_a_plain_classifiers_page_shows_what_applies(relvit, things, open_page, tmp_path):
+    table = things.with_name("rare.csv")
+    table.write_text(
+        things.read_text().replace("0.png,ball", "0.png,rare").replace(",test", ",train")
+    )
+    flags = "--backbone", "tiny_cnn", "--image-size", 16, "--trainable-blocks", 0, "--folds", 3
+    relvit("report", run := train(table, tmp_path, *flags))
+    page = open_page(run / "report.html")
+    text, val = page.text_content("body"), json.loads((run / "metrics.json").read_text())["val"]
+    for absent in ("en_core_web_sm", "method at work", "Token matches", "aux", "Training\n"):
+        assert absent not in text
+    assert "expect {:.1f} to {:.1f}".format(*val["interval"]) in text and "3 folds" in text
+    assert min(val["per_class"], key=val["per_class"].get) == "rare" and val["few_rows"] == ["rare"]
+    assert "The weakest class is" in text and "The weakest class is rare" not in text
+    assert (
+        rk.report.plot_scores(rk.load_run(run)).axes[0].get_yticklabels()[-1].get_text() == "rare"
+    )
+    box = json.loads((run / "thresholds.json").read_text())["classes"]["box"]
+    assert f"{box['precision']:.2f}\t{box['recall']:.2f}" in page.inner_text(".thresholds")
+
+
+@pytest.mark.parametrize(("own", "overfits"), [(99, True), (62, False)])
+def test_it_remarks_on_overfitting(odd_run, tmp_path, own, overfits):
+    run = shutil.copytree(odd_run, tmp_path / "run")
+    (run / "history.json").write_text(json.dumps([{"epoch": 1, "map": own, "val_map": 60}]))
+    assert ("was 99.0 on the training rows" in overfitting(rk.load_run(run))) == overfits
 
 
 def test_a_page_says_what_it_lacks(relvit, odd_run, tmp_path):

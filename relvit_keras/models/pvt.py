@@ -1,6 +1,6 @@
 """PVTv2, from Wang et al., "PVT v2: Improved Baselines with Pyramid Vision Transformer", 2022.
 
-KerasHub lacks it. Features stay (B, H, W, C) throughout. `pvt_weights` reads its checkpoints.
+KerasHub lacks it. Features stay (B, H, W, C) throughout. `backbones` reads its checkpoints.
 """
 
 from collections.abc import Sequence
