@@ -2,8 +2,9 @@
 
 python benchmarks/present.py photos.csv --image-size 112
 
-Each seed draws its own training photos. "Calibrated" is the better, on the test rows, of two ways
-to get a probability: undoing the loss's positive weight, and Platt scaling on the validation rows.
+Each seed draws its own training photos, and scores the test photos that its run finds familiar.
+"Calibrated" is the better, on the test rows, of two ways to get a probability: undoing the loss's
+positive weight, and Platt scaling on the validation rows.
 """
 
 import argparse
@@ -41,7 +42,9 @@ def predicted(run: Any, rows: list[rk.data.Record]) -> tuple[Any, Any]:
 
 
 def measure(run: Any, table: rk.data.Table) -> list[float]:
-    truth = multi_hot(table.rows("test"), run.labels)
+    results = run.predict([row.image for row in table.rows("test")])
+    rows = [row for row, x in zip(table.rows("test"), results, strict=True) if not x["unfamiliar"]]
+    truth = multi_hot(rows, run.labels)
 
     def f1(present: Any) -> float:
         scored = np.flatnonzero(truth.any(axis=0))
@@ -50,7 +53,7 @@ def measure(run: Any, table: rk.data.Table) -> list[float]:
     def as_column(scores: Any) -> Any:
         return logit(scores.clip(1e-12, 1 - 1e-7)).reshape(-1, 1)
 
-    scores, present = predicted(run, table.rows("test"))
+    scores, present = predicted(run, rows)
     weight = 1 if run.settings.exclusive == "on" else run.settings.pos_weight
     platt = LogisticRegression(C=1e4).fit(
         as_column(predicted(run, table.rows("val"))[0]),
@@ -62,7 +65,7 @@ def measure(run: Any, table: rk.data.Table) -> list[float]:
     )
     before = run.thresholds()
     run.calibrate()
-    again = present if run.thresholds() == before else predicted(run, table.rows("test"))[1]
+    again = present if run.thresholds() == before else predicted(run, rows)[1]
     top = scores == scores.max(axis=1, keepdims=True)
     return [f1(present), f1(again), f1(top), max(map(f1, calibrated))]
 

@@ -43,6 +43,15 @@ def small_backbone(size=8, batch_norm=False, dtype=None):
     )
 
 
+def save_colour_backbone(path):
+    """Stands for a pretrained one: it measures how red, green, blue, light and dark a pixel is."""
+    model = keras.Sequential([keras.Input((16, 16, 3)), layers.Dense(5, "relu")])
+    tints, lightness = np.eye(3) - 1 / 3, np.full((3, 1), 1 / 3)
+    model.set_weights([np.c_[tints, lightness, -lightness] / 100, np.array([0, 0, 0, -1.2, 1.2])])
+    model.save(path)
+    return path
+
+
 def functional_model(backbone):
     images = keras.Input(backbone.input_shape[1:])
     pooled = layers.GlobalAveragePooling2D()(backbone(images))

@@ -76,6 +76,7 @@ def _cells(result: Mapping[str, Any]) -> dict[str, str]:
         cells[f"score{suffix}"] = f"{guess['score']:.6f}"
     if "present" in result:
         cells["present"] = as_text("|".join(result["present"]))
+        cells["unfamiliar"] = str(result["unfamiliar"]).lower()
     return cells
 
 

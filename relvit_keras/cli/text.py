@@ -161,7 +161,9 @@ def predictions(results: Sequence[Mapping[str, Any]]) -> str:
     for result in results:
         lines.append(": ".join(result[key] for key in ("image", "question") if key in result))
         lines += [f"  {guess['score']:.3f}  {guess['label']}" for guess in result["predictions"]]
-        if "present" in result:
+        if result.get("unfamiliar"):
+            lines.append("  present: (none), as the image is unfamiliar")
+        elif "present" in result:
             lines.append(f"  present: {', '.join(result['present']) or '(none)'}")
     return "\n".join(lines)
 

@@ -26,10 +26,15 @@ def require_pooling(backbone: keras.Model, pooling: str) -> None:
 
 
 def pooled(backbone: keras.Model, pooling: str, images: Tensor, training: bool | None) -> Tensor:
+    options = {"with_class_token": True} if "class" in pooling else {}
+    return _pool(backbone(images, training=training, **options), pooling)
+
+
+def _pool(output: Any, pooling: str) -> Tensor:
     if "class" not in pooling:
-        tokens = as_tokens(backbone(images, training=training))
+        tokens = as_tokens(output)
         return max_pool(tokens) if pooling == "max" else ops.mean(tokens, axis=1)
-    summary, patches = backbone(images, with_class_token=True, training=training)
+    summary, patches = output
     if pooling == "class":
         return summary
     return ops.concatenate([summary, ops.mean(patches, axis=1)], axis=-1)
@@ -51,7 +56,14 @@ class Embedder(keras.Model):
     def call(self, images: Tensor) -> Tensor:
         if self.pooling:
             return ops.cast(pooled(self.backbone, self.pooling, images, False), "float32")
-        features = ops.cast(self.backbone(images, training=False), "float32")
+        return self.pool(self.backbone(images, training=False))
+
+    def pool(self, output: Any) -> Tensor:
+        """Of the backbone's output, as the task model asks for it."""
+        if self.pooling:
+            return ops.cast(_pool(output, self.pooling), "float32")
+        # A model of the user's may ask for the class token too.
+        features = ops.cast(keras.tree.flatten(output)[-1], "float32")
         return features if len(features.shape) == 2 else ops.mean(as_tokens(features), axis=1)
 
     def get_config(self) -> dict[str, Any]:

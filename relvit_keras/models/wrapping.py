@@ -285,7 +285,8 @@ def predict_rows(model: keras.Model, inputs: Any) -> Any:
     is_lone_image = len(arrays[0]) == 1 and any(array.ndim == 4 for array in arrays)
     if not (is_lone_image and keras.backend.backend() == "tensorflow"):
         return model.predict_on_batch(inputs)
-    return model.predict_on_batch(keras.tree.map_structure(lambda x: x.repeat(2, 0), inputs))[:1]
+    twice = model.predict_on_batch(keras.tree.map_structure(lambda x: x.repeat(2, 0), inputs))
+    return keras.tree.map_structure(lambda x: x[:1], twice)
 
 
 def use_float32(model: keras.Model) -> list[tuple[keras.Layer, Any]]:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _FOLDS = 5
 _NEIGHBOUR = 10  # Further than an image's own copies are likely to reach.
-_NEAR = 0.15  # Of the usual distance to that neighbour.
+_NEAR = 0.22  # Of the usual distance to that neighbour. Different photos begin at about 0.25.
 _ROWS_AT_ONCE = 256
 
 
@@ -55,7 +55,7 @@ def audit(run: "Run") -> list[dict[str, Any]]:
 
     twins, entries = dict(_near_duplicates(table, features)), []
     for index, (row, own, logits) in enumerate(zip(rows, targets, outputs, strict=True)):
-        score, suggested = _judged(own, logits, classifier.exclusive)
+        score, suggested = judged(own, logits, classifier.exclusive)
         names = None if suggested is None else "|".join(run.labels[i] for i in suggested)
         if names is not None or index in twins:
             entry = {
@@ -104,7 +104,7 @@ def _frozen_classifier(run: "Run") -> tuple[Any, int]:
     return classifier, size
 
 
-def _judged(
+def judged(
     own: NDArray[np.bool_], logits: NDArray[Any], exclusive: bool
 ) -> tuple[float, Sequence[int] | None]:
     """How likely a row's least likely label or absence is, and any labels that would fit better."""

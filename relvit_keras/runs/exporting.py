@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relvit_keras.runs.calibration import is_calibrated
+from relvit_keras.runs.familiar import read_familiarity
 from relvit_keras.runs.origin import origin_of
 from relvit_keras.runs.parser import measure_agreement, parser_if_possible
 from relvit_keras.serving.protocol import SAVEDMODEL
@@ -39,6 +40,7 @@ def export(run: "Run", folder: Path, top: int, format: str, move_labels: bool) -
     spec = replace(spec, scores=scores, source=origin_of(run))
     spec = replace(spec, thresholds=run.thresholds(), calibrated=is_calibrated(run))
     spec = replace(spec, activation=run.activation, rivals=len(run.rivals))
+    spec = replace(spec, familiarity=read_familiarity(run))
     if offsets is not None:
         spec = replace(spec, offsets=offsets.tolist())
     if format == SAVEDMODEL and spec.encoder and spec.encoder.num_layers:

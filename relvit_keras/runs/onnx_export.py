@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,7 @@ from relvit_keras.errors import InputError, counted, some_of
 from relvit_keras.files import read_json
 from relvit_keras.language.encoder import QuestionEncoder, WordPieces
 from relvit_keras.metrics.thresholds import Thresholds
+from relvit_keras.runs.prediction import Replies
 from relvit_keras.runs.run import distinct_names, require_outside
 from relvit_keras.serving.protocol import (
     FORMATS,
@@ -29,7 +31,6 @@ from relvit_keras.serving.protocol import (
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.sources import Pixels, Regions, Source, image_batches
 from relvit_keras.tasks.tables import task_of_kind
-from relvit_keras.tasks.task import Outputs
 
 _FATAL_ONLY = 4  # Else ONNX Runtime logs each error as well as raising it.
 
@@ -84,12 +85,12 @@ class OnnxExport:
         self._session = _open_session(file)
         self._require_inputs()
 
-    def outputs(self, queries: Queries, title: str) -> Outputs:
+    def outputs(self, queries: Queries, title: str) -> Replies:
         text = self._encode(queries)
         for part in image_batches(len(queries.images), title):
             batch: Tensors = {name: array[part] for name, array in text.items()}
             batch |= self.source.inputs(None, queries.images[part])
-            yield from enumerate(self._logits(batch), part.start)
+            yield from zip(count(part.start), *self._reply(batch))
 
     def thresholds(self) -> Thresholds | None:
         card = self._card
@@ -118,9 +119,11 @@ class OnnxExport:
             warn_of_other_trees(self._card.source, self.encoder.parser, queries.heads)
         return self.encoder.encode(queries.questions, queries.heads)
 
-    def _logits(self, batch: Tensors) -> NDArray[np.float64]:
+    def _reply(self, batch: Tensors) -> tuple[NDArray[np.float64], list[bool]]:
+        """The logits, and whether each image is unfamiliar, which an older export doesn't say."""
+        can_tell = any(output.name == "unfamiliar" for output in self._session.get_outputs())
         try:
-            (logits,) = self._session.run(["logits"], batch)
+            logits, *verdicts = self._session.run(["logits", *["unfamiliar"] * can_tell], batch)
         except Exception as error:  # ONNX Runtime's classes have no common base.
             raise InputError(f"{self.file}: ONNX Runtime can't run it ({error})") from error
         if logits.shape[1:] != (len(self.labels),):
@@ -128,7 +131,9 @@ class OnnxExport:
                 f"{self._card_file} lists {counted(len(self.labels), 'label')}, but "
                 f"{self.file.name} scores {logits.shape[-1]:,}"
             )
-        return np.asarray(logits, float)
+        return np.asarray(logits, float), verdicts[0].tolist() if verdicts else [False] * len(
+            logits
+        )
 
     def _require_inputs(self) -> None:
         """The card must describe this very model, and a command must be able to feed it."""

@@ -12,6 +12,7 @@ from relvit_keras.errors import InputError
 from relvit_keras.files import PARTIAL, write_json
 from relvit_keras.runs.calibration import thresholds_file
 from relvit_keras.runs.card import model_card
+from relvit_keras.runs.familiar import copy_familiarity
 from relvit_keras.runs.folder import Manifest, RunFolder
 from relvit_keras.runs.lineage import write_lineage
 from relvit_keras.runs.migrate import FORMAT_VERSION
@@ -40,8 +41,9 @@ def pack(run: "Run", folder: Path) -> Path:
         packed.write_manifest(replace(manifest, ancestors=ancestors))
         write_lineage(packed.inherited, lineage)
         if run.task.has_thresholds:
-            owner = {"model_sha256": digest(str(packed.model))}
-            write_json(packed.thresholds, thresholds_file(run) | owner)
+            sha256 = digest(str(packed.model))
+            write_json(packed.thresholds, thresholds_file(run) | {"model_sha256": sha256})
+            copy_familiarity(run, packed, sha256)
         if scores := run.stored_scores():
             write_json(packed.metrics, scores)
         if run.folder.parser.exists():

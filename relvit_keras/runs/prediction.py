@@ -17,7 +17,6 @@ from relvit_keras.errors import InputError, counted, require_positive, some_of
 from relvit_keras.metrics.thresholds import Thresholds
 from relvit_keras.progress import progress
 from relvit_keras.tasks.sources import image_batches
-from relvit_keras.tasks.task import Outputs
 
 if TYPE_CHECKING:
     from relvit_keras.runs.onnx_export import OnnxExport
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
 
 
 Result = dict[str, Any]
+# In any order: each row's place, what `as_scores` takes, and whether its image is unfamiliar.
+Replies = Iterable[tuple[int, NDArray[Any], bool]]
 _Found = TypeVar("_Found")
 
 
@@ -36,7 +37,7 @@ class Predicts(Protocol):
     @property
     def activation(self) -> str: ...
 
-    def outputs(self, queries: Queries, title: str) -> Outputs: ...
+    def outputs(self, queries: Queries, title: str) -> Replies: ...
 
     def thresholds(self) -> Thresholds | None: ...
 
@@ -55,8 +56,8 @@ def predict(
 
     def results(queries: Queries, title: str) -> list[Result]:
         found = queries.blank_results()
-        for row, outputs in run.outputs(queries, title):
-            found[row] |= _result(run, outputs, top, thresholds)
+        for row, outputs, is_unfamiliar in run.outputs(queries, title):
+            found[row] |= _result(run, outputs, top, thresholds, is_unfamiliar)
         return found
 
     thresholds = run.thresholds()
@@ -109,7 +110,7 @@ def embed(
 
 
 def _result(
-    run: Predicts, outputs: NDArray[Any], top: int, thresholds: Thresholds | None
+    run: Predicts, outputs: NDArray[Any], top: int, thresholds: Thresholds | None, unfamiliar: bool
 ) -> Result:
     labels, scores = run.labels, as_scores(outputs, run.activation)
     best = np.argsort(-outputs, kind="stable")[:top]
@@ -117,7 +118,8 @@ def _result(
         "predictions": [{"label": labels[i], "score": float(scores[i])} for i in best]
     }
     if thresholds:
-        result["present"] = list(compress(labels, thresholds.present(scores)))
+        result["present"] = [] if unfamiliar else list(compress(labels, thresholds.present(scores)))
+        result["unfamiliar"] = unfamiliar
     return result
 
 

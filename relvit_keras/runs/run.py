@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -24,7 +25,7 @@ from relvit_keras.files import is_short_for, read_json, write_json
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.language.parser import parser_folder
 from relvit_keras.metrics.thresholds import Thresholds
-from relvit_keras.runs import calibration, evaluation, prediction
+from relvit_keras.runs import calibration, evaluation, familiar, prediction
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.runs.lineage import Lineage, read_lineage
 from relvit_keras.runs.migrate import upgrade_model
@@ -32,9 +33,8 @@ from relvit_keras.runs.out_of_fold import Folds, read_folds
 from relvit_keras.runs.rows import StoredRows, is_inside, read_rows
 from relvit_keras.runs.tables import read_other_table
 from relvit_keras.settings import Settings
-from relvit_keras.tasks.sources import Source, source_of
+from relvit_keras.tasks.sources import Source, image_batches, source_of
 from relvit_keras.tasks.tables import task_of_kind
-from relvit_keras.tasks.task import Outputs
 from relvit_keras.tasks.transfer import model_for
 
 _TRAINED_IN = "_relvit_run"  # On each weight, as a caller may build on any part of a model.
@@ -127,7 +127,8 @@ class Run:
         Returns:
             `[{"image": ..., "predictions": [{"label": ..., "score": ...}, ...]}, ...]`, where
             `"image"` is the path, or else the image's place in `images`. Each has its
-            `"question"` too, if there is one, and otherwise the labels that are `"present"`.
+            `"question"` too, if there is one. Otherwise it has the labels that are `"present"`,
+            and whether it is `"unfamiliar"`: unlike any that the run trained on, so that none is.
         """
         run = self.with_labels(labels)
         parts = prediction.predict(run, query_parts(images, questions), top, skip_bad_images)
@@ -161,10 +162,11 @@ class Run:
     def record_metrics(self) -> dict[str, dict[str, Any]]:
         """`evaluate` the run's own rows, and keep the result in its `metrics.json`.
 
-        A run for labels is also calibrated, unless its model has been already.
+        A run for labels is also calibrated, and notes what is familiar, unless it has already.
         """
         calibration.calibrate_unless_done(self)
         results = self.evaluate()
+        familiar.record_familiarity(self)
         write_json(self.folder.metrics, results)
         return results
 
@@ -361,6 +363,16 @@ class Run:
             )
         return Embedder(self.model, find_backbone(self.model, backbone) or [])
 
+    @cached_property
+    def with_features(self) -> Any:
+        """`model`, which returns `embedder`'s output beside its own."""
+        from relvit_keras.models.familiarity import WithFeatures
+        from relvit_keras.models.wrapping import find_backbone
+
+        return WithFeatures(
+            self.model, find_backbone(self.model, self.backbone_of(self.model)) or []
+        )
+
     def load_model(self) -> Any:
         """A copy of its own, as it was saved."""
         from relvit_keras.saving import load_model
@@ -391,23 +403,38 @@ class Run:
 
     def forward(self, batch: Mapping[str, NDArray[Any]]) -> NDArray[np.float64]:
         """The model's outputs, with no bias added."""
+        return np.asarray(self._predicted(self.model, batch), float)
+
+    def _predicted(self, model: Any, batch: Mapping[str, NDArray[Any]]) -> Any:
         from relvit_keras.models.wrapping import keys_for, pick, predict_rows
 
         if (names := tuple(batch)) not in self._input_keys:  # Finding them may trace the model.
             self._input_keys[names] = keys_for(self.model, batch)
-        return np.asarray(predict_rows(self.model, pick(batch, self._input_keys[names])), float)
+        return predict_rows(model, pick(batch, self._input_keys[names]))
 
-    def outputs(self, queries: Queries, title: str) -> Outputs:
-        """For a caller's queries, once those are checked: what `as_scores` takes."""
+    def outputs(self, queries: Queries, title: str) -> prediction.Replies:
+        """For a caller's queries, once those are checked."""
         if not self.task.accepts(queries):
             raise self.refusal()
         self.task.check_queries(self.encoder, queries)
-        found, offsets = self.task.outputs(self, queries, self.source, title), self.offsets()
-        if offsets is not None:
-            found = ((row, outputs + offsets) for row, outputs in found)
-        if self.rivals:
-            found = ((row, scipy.special.log_softmax(x)[: len(self.labels)]) for row, x in found)
-        return found
+        offsets = self.offsets()
+        for row, outputs, is_unfamiliar in self._replies(queries, title):
+            outputs = outputs if offsets is None else outputs + offsets
+            if self.rivals:
+                outputs = scipy.special.log_softmax(outputs)[: len(self.labels)]
+            yield row, outputs, is_unfamiliar
+
+    def _replies(self, queries: Queries, title: str) -> prediction.Replies:
+        if not (known := familiar.read_familiarity(self)):
+            yield from ((*x, False) for x in self.task.outputs(self, queries, self.source, title))
+            return
+        from keras import ops
+
+        for part in image_batches(len(queries.images), title):
+            batch = self.source.inputs(self.model, queries.images[part])
+            outputs, features = self._predicted(self.with_features, batch)
+            verdicts = ops.convert_to_numpy(known.is_unfamiliar(features)).tolist()
+            yield from zip(count(part.start), np.asarray(outputs, float), verdicts)
 
     def require_readable(self, image: ImageLike) -> None:
         self.source.require_readable(self.model, image)

@@ -69,7 +69,7 @@ def make_sample(spec: ExportSpec) -> Sample:
 def keras_reply(model: keras.Model, spec: ExportSpec, sample: Sample) -> Tensors:
     """The model's own `"outputs"` and `"scores"`, and its `"embedding"` if it has one."""
     batch = {name: keras.ops.convert_to_tensor(array) for name, array in sample.batch.items()}
-    outputs = spec.outputs(model, batch)
+    outputs = spec.outputs(model, batch)["logits"]
     reply = {"outputs": outputs, "scores": spec.as_scores(outputs)}
     if spec.embedded_input:
         reply["embedding"] = spec.embedding(model, batch)

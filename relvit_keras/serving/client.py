@@ -190,6 +190,7 @@ class Client:
                 ]
                 if "present" in reply:
                     result["present"] = list(compress(card["classes"], reply["present"][row]))
+                    result["unfamiliar"] = "unfamiliar" in reply and bool(reply["unfamiliar"][row])
         return results
 
     def _replies(

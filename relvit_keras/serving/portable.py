@@ -43,8 +43,8 @@ def write_version(model: keras.Model, spec: ExportSpec, path: Path) -> Tensors:
     def predict(batch: GraphTensors) -> GraphTensors:
         argmax, argmin = partial(_plain, tf.argmax), partial(_plain, tf.argmin)
         with patch.multiple(keras.ops, argmax=argmax, argmin=argmin):
-            logits = spec.outputs(model, batch)
-        return {"logits": logits, "scores": tf.identity(spec.as_scores(logits))}
+            found = spec.outputs(model, batch)
+        return found | {"scores": tf.identity(spec.as_scores(found["logits"]))}
 
     path.mkdir()
     with in_float32(model):

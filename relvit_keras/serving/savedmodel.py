@@ -127,9 +127,9 @@ def _save_graph(model: keras.Model, spec: ExportSpec, path: Path) -> None:
     keep_grouped_convolutions_unfused(path)
 
 
-def _reply(result: tf.Tensor, spec: ExportSpec) -> GraphTensors:
-    scores = spec.as_scores(result)
-    best = tf.math.top_k(result, spec.top).indices  # Before the activation, which saturates.
+def _reply(outputs: GraphTensors, spec: ExportSpec) -> GraphTensors:
+    scores = spec.as_scores(logits := outputs["logits"])
+    best = tf.math.top_k(logits, spec.top).indices  # Before the activation, which saturates.
     reply = {
         "labels": tf.gather(spec.labels, best),
         "scores": tf.gather(scores, best, batch_dims=1),
@@ -138,7 +138,9 @@ def _reply(result: tf.Tensor, spec: ExportSpec) -> GraphTensors:
         present = scores >= spec.thresholds.values
         if spec.thresholds.top_is_present:
             present |= best[:, :1] == tf.range(len(spec.labels))
-        reply |= {"all_scores": scores, "present": present}
+        unfamiliar = outputs["unfamiliar"]
+        present &= ~unfamiliar[:, None]
+        reply |= {"all_scores": scores, "present": present, "unfamiliar": unfamiliar}
     return reply
 
 

@@ -1,5 +1,6 @@
 """All that an export needs to know besides the model, and the forward pass that follows from it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.losses import InteractionLoss
 from relvit_keras.metrics.thresholds import Thresholds, even_odds
 from relvit_keras.models import wrapping
+from relvit_keras.models.familiarity import Familiarity, WithFeatures
 from relvit_keras.models.pooling import embed_images, embed_regions
 from relvit_keras.serving.parser import FittedParser
 from relvit_keras.serving.protocol import FORMAT_VERSION, MAX_PIXELS, SAVEDMODEL, Tensors
@@ -60,6 +62,7 @@ class ExportSpec:
     parser: FittedParser | None = None
     agreement: Mapping[str, Any] | None = None
     format: str = SAVEDMODEL
+    familiarity: Familiarity | None = None
 
     @property
     def inputs(self) -> dict[str, tuple[str, tuple[int | None, ...]]]:
@@ -115,12 +118,18 @@ class ExportSpec:
             "thresholds": self.thresholds and self.thresholds.values,
             "top_is_present": bool(self.thresholds and self.thresholds.top_is_present),
             "calibrated": self.calibrated,
+            "tells_unfamiliar": self.familiarity is not None,
         } | ({"offsets": self.offsets[: len(self.labels)]} if self.offsets else {})
 
-    def outputs(self, model: keras.Model, batch: Mapping[str, Tensor]) -> Tensor:
-        """What the model returns, (B, labels)."""
+    def outputs(self, model: keras.Model, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The model's `"logits"`, (B, labels), and for a classifier `"unfamiliar"`, (B,)."""
         shapes = {name: (None, *tensor.shape[1:]) for name, tensor in batch.items()}
-        result = model(wrapping.pick(batch, wrapping.input_keys(model, shapes)), training=False)
+        inputs, more = wrapping.pick(batch, wrapping.input_keys(model, shapes)), {}
+        if self.familiarity:
+            result, features = WithFeatures(model, self.backbone_path or []).call(inputs)
+            more["unfamiliar"] = self.familiarity.is_unfamiliar(features)
+        else:
+            result = model(inputs, training=False)
         if tuple(getattr(result, "shape", ()))[1:] != (len(self.labels) + self.rivals,):
             found = keras.tree.map_structure(lambda tensor: (None, *tensor.shape[1:]), result)
             raise InputError(
@@ -128,7 +137,10 @@ class ExportSpec:
             )
         result = ops.cast(result, "float32")
         result = result + ops.array(self.offsets, "float32") if self.offsets else result
-        return ops.log_softmax(result)[:, : len(self.labels)] if self.rivals else result
+        logits = ops.log_softmax(result)[:, : len(self.labels)] if self.rivals else result
+        if self.thresholds and not more:  # Every classifier's reply has the same keys.
+            more["unfamiliar"] = logits[:, 0] > math.inf
+        return {"logits": logits, **more}
 
     def as_scores(self, result: Tensor) -> Tensor:
         return result if self.activation == "none" else getattr(ops, self.activation)(result)

@@ -8,9 +8,8 @@ import pytest
 from PIL import Image
 
 import relvit_keras as rk
-from relvit_keras.runs.audit import _judged
-from tests.backbones.checkpoints import save_checkpoint
-from tests.helpers import train
+from relvit_keras.runs.audit import judged
+from tests.helpers import save_colour_backbone, train
 
 WRONG = {"train_0003.png": "=box", "train_0020.png": "ball", "test_0001.png": "cone"}
 
@@ -32,14 +31,14 @@ def faulty(things, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(faulty):
-    save_checkpoint("dinov2", backbone := faulty.with_name("dinov2"))
-    flags = "--backbone", backbone, "--image-size", 32, "--epochs", 1
+    backbone = save_colour_backbone(faulty.with_name("colours.keras"))
+    flags = "--backbone", backbone, "--image-size", 16, "--epochs", 1
     return train(faulty, faulty.with_name("run"), *flags)
 
 
 def test_the_planted_faults_come_first(relvit, tuned, tmp_path):
     found = relvit("audit", tuned, "--json")
-    first = {entry["image"].rpartition("/")[2]: entry["suggested"] for entry in found[:6]}
+    first = {entry["image"].rpartition("/")[2]: entry["suggested"] for entry in found[:3]}
     assert [first[name] for name in WRONG] == ["ball", "cone", "=box"]
     twins = {x["image"].rpartition("/")[2]: x["duplicate_of"] for x in found if x["duplicate_of"]}
     assert twins["copy.jpg"].endswith("train_0006.png")
@@ -69,7 +68,7 @@ def test_it_refuses_questions_and_spares_a_table(relvit, tuned, faulty, question
 
 def test_a_missing_label_and_a_needless_one_count_alike():
     logits = np.log([9, 4, 1 / 3])  # Chances of 0.9, 0.8 and 0.25.
-    assert _judged(np.array([1, 0, 0], bool), logits, False) == (pytest.approx(0.2), [0, 1])
-    assert _judged(np.array([1, 1, 1], bool), logits, False) == (pytest.approx(0.25), [0, 1])
-    assert _judged(np.array([1, 1, 0], bool), logits, False)[1] is None
-    assert _judged(np.array([1, 1, 0], bool), logits, True)[1] is None
+    assert judged(np.array([1, 0, 0], bool), logits, False) == (pytest.approx(0.2), [0, 1])
+    assert judged(np.array([1, 1, 1], bool), logits, False) == (pytest.approx(0.25), [0, 1])
+    assert judged(np.array([1, 1, 0], bool), logits, False)[1] is None
+    assert judged(np.array([1, 1, 0], bool), logits, True)[1] is None

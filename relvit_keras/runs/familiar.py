@@ -1,0 +1,162 @@
+"""`familiar.safetensors`: what a run's images look like, so that it can say "none of these"."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relvit_keras.choices import SOMETHING_ELSE, parts_of, reads_text
+from relvit_keras.data.tables.checks import labels_in
+from relvit_keras.data.tables.records import TRAIN, VAL, Record, multi_hot
+from relvit_keras.errors import InputError
+from relvit_keras.files import read_arrays, write_arrays
+from relvit_keras.runs.folder import RunFolder
+from relvit_keras.tasks.regression import MOST_LABELS
+from relvit_keras.tasks.sources import image_batches
+
+if TYPE_CHECKING:
+    from relvit_keras.models.familiarity import Familiarity
+    from relvit_keras.runs.run import Run
+
+
+_TURNED_AWAY = 0.02  # Of images like the run's own.
+_LEAST_ROWS = 30  # With fewer, the least familiar of them says little about the next.
+_ROWS, _LEAST_A_LABEL = 1000, 3  # To look at, as a fine-tuned backbone must see each again.
+
+
+def record_familiarity(run: "Run") -> None:
+    """As training ends, for a run that has the rows and the backbone to tell by."""
+    if not (run.task.has_thresholds and run.source.has_pixels) or _stored(run):
+        return
+    if len(run.labels) > MOST_LABELS or run.backbone_of(run.model) is None:
+        return
+    rows = _some_of_each(run.rows.rows(TRAIN), len(run.labels))
+    if len(rows) < _LEAST_ROWS:
+        return
+    words = run.model.scorer.text.numpy() if reads_text(run.settings.head) else None
+    targets = multi_hot(rows, run.labels)
+    (prototypes, least), are_words = fit_familiarity(
+        _features(run, rows), targets, run.labels, words
+    )
+    if not (are_words or run.trained_labels <= labels_in(run.rows, TRAIN)):
+        return  # It knows labels from an earlier run, whose images would all seem unfamiliar.
+    if run.settings.trainable_blocks != 0 and run.unseen_rows.val_split:
+        # Fine-tuning draws its own rows towards their labels, and new images less so.
+        new = _features(run, _some_of_each(run.unseen_rows.rows(VAL), len(run.labels)))
+        least = min(least, _low_bound((_unit(new) @ prototypes.T).max(axis=1)))
+    arrays = {
+        "prototypes": prototypes,
+        "least": np.array([least]),
+        "are_words": np.array([are_words]),
+    }
+    _write(run.folder, arrays, run.model_sha256)
+
+
+def fit_familiarity(
+    features: NDArray[Any],
+    targets: NDArray[np.bool_],
+    labels: Sequence[str],
+    words: NDArray[Any] | None,
+) -> tuple["Familiarity", bool]:
+    """From training rows, and whether it judges by the labels' `words` or by those rows."""
+    from relvit_keras.models.familiarity import Familiarity
+
+    features = _unit(features)
+    if words is not None and _words_suit(words := _unit(words), features, targets):
+        prototypes, cosines = words, (features @ words.T).max(axis=1)
+    else:
+        prototypes, cosines = _centres(features, targets, labels)
+    least = float(np.quantile(cosines, _TURNED_AWAY))
+    return Familiarity(prototypes.astype(np.float32), least), prototypes is words
+
+
+def read_familiarity(run: "Run") -> "Familiarity | None":
+    """None if the run can't tell, as for new words unless it judges by words."""
+    from relvit_keras.models.familiarity import Familiarity
+
+    if not (stored := _stored(run)):
+        return None
+    prototypes = stored["prototypes"]
+    if reads_text(run.settings.head) and not set(run.labels) <= set(run.manifest.labels):
+        if not stored["are_words"][0]:
+            return None
+        is_label = np.not_equal(run.model.labels, SOMETHING_ELSE)
+        prototypes = _unit(run.model.scorer.text.numpy()[is_label])
+    return Familiarity(prototypes, float(stored["least"][0]))
+
+
+def copy_familiarity(run: "Run", folder: RunFolder, model_sha256: str) -> None:
+    if stored := _stored(run):
+        _write(folder, stored, model_sha256)
+
+
+def _write(folder: RunFolder, arrays: dict[str, Any], model_sha256: str) -> None:
+    owner = np.frombuffer(bytes.fromhex(model_sha256), np.uint8)
+    write_arrays(folder.familiar, arrays | {"model_sha256": owner})
+
+
+def _stored(run: "Run") -> dict[str, Any]:
+    """Empty unless it is for the run's model."""
+    if not run.folder.familiar.exists():
+        return {}
+    stored = read_arrays(run.folder.familiar)
+    ranks = {name: array.ndim for name, array in stored.items() if array.size}
+    if ranks != {"prototypes": 2, "least": 1, "are_words": 1, "model_sha256": 1}:
+        raise InputError(f"{run.folder.familiar}: not what a run wrote")
+    _ = run.model  # Opening it settles `model_sha256`.
+    return stored if stored["model_sha256"].tobytes().hex() == run.model_sha256 else {}
+
+
+def _some_of_each(rows: Sequence[Record], labels: int) -> list[Record]:
+    most, taken, kept = max(_LEAST_A_LABEL, _ROWS // labels), Counter[str](), []
+    for index in np.random.default_rng(0).permutation(len(rows)):
+        if any(taken[label] < most for label in rows[index].labels or [""]):
+            taken.update(rows[index].labels or [""])
+            kept.append(rows[index])
+    return kept
+
+
+def _features(run: "Run", rows: Sequence[Record]) -> NDArray[Any]:
+    from relvit_keras.models.wrapping import predict_rows
+
+    parts = []
+    for part in image_batches(len(rows), "Noting what is familiar"):
+        inputs = run.own_source.inputs(run.model, [row.image for row in rows[part]])
+        stored = inputs.get("features")
+        parts.append(predict_rows(run.embedder, inputs["image"]) if stored is None else stored)
+    return np.concatenate(parts)
+
+
+def _words_suit(words: NDArray[Any], features: NDArray[Any], targets: NDArray[np.bool_]) -> bool:
+    """If they name most images rightly, or are all that is known of some label."""
+    hits = targets[np.arange(len(targets)), (features @ words.T).argmax(axis=1)]
+    are_distinct = len(np.unique(words, axis=0)) == len(words)
+    return are_distinct and bool(hits.mean() > 0.5 or not targets.any(axis=0).all())
+
+
+def _centres(
+    features: NDArray[Any], targets: NDArray[np.bool_], labels: Sequence[str]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each label's mean direction, and each row's best cosine with one that it is left out of.
+
+    The rows with no label have one too. An unseen pair's is of the rows with its verb or object.
+    """
+    members, parts = np.c_[targets, ~targets.any(axis=1)], list(map(set, map(parts_of, labels)))
+    for column in np.flatnonzero(~targets.any(axis=0)):
+        members[:, column] = targets[:, [bool(x & parts[column]) for x in parts]].any(axis=1)
+    members = members[:, members.any(axis=0)]
+    sums = members.T @ features
+    dots = features @ sums.T
+    lengths = np.sqrt((np.sum(sums**2, axis=1) + members * (1 - 2 * dots)).clip(1e-4))
+    return _unit(sums), ((dots - members) / lengths).max(axis=1)
+
+
+def _low_bound(cosines: NDArray[Any]) -> float:
+    """Few rows have no 2nd percentile, so a normal curve's stands in where that is lower."""
+    return float(min(np.quantile(cosines, _TURNED_AWAY), cosines.mean() - 2.3 * cosines.std()))
+
+
+def _unit(vectors: NDArray[Any]) -> NDArray[Any]:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
