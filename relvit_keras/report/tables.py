@@ -14,7 +14,7 @@ from relvit_keras.report.plots import final_scores, rows_by_class
 from relvit_keras.report.sample import sample_of
 from relvit_keras.runs.run import Run
 from relvit_keras.settings import DECLARED, names_with
-from relvit_keras.tasks.models import ROUTED_MODELS
+from relvit_keras.tasks.models import KINDS, ROUTED_MODELS
 
 _CONFUSIONS = 10
 _OVERFIT_POINTS = 10
@@ -151,7 +151,7 @@ def used_settings(run: Run) -> dict[str, Any]:
     return {
         name: value
         for name, value in asdict(settings).items()
-        if settings.model in (DECLARED[name].models or [settings.model])
+        if settings.model in (DECLARED[name].models or KINDS)
         and name not in unused
         and value not in (None, ())
     }

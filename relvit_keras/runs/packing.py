@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from relvit_keras.backbones import sources
 from relvit_keras.data.images import digest
@@ -62,7 +62,7 @@ def _without_paths(manifest: Manifest) -> Manifest:
     """The files that only training reads go unnamed. The others keep their last name."""
     settings, facts = manifest.settings, manifest.model
     unnamed = dict.fromkeys(("descriptions", "glove", "concepts", "init_from", "recipe"))
-    named = {
+    named: dict[str, Any] = {
         name: _last_name(value)
         for name in ("backbone", "text_encoder", "parser", "regions")
         if (value := getattr(settings, name))
