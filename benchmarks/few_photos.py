@@ -80,7 +80,7 @@ def unfamiliar(run: Any, others: str) -> str:
     labels = run.labels[::2]
     rows = [row for row in train if row.labels[0] in labels]
     words = run.model.scorer.text.numpy()[::2] if run.settings.head == "text" else None
-    half, _ = fit_familiarity(features_of(run, rows), multi_hot(rows, labels), labels, words)
+    half, _ = fit_familiarity(features_of(run, rows), rows, labels, words)
     is_new = [row.labels[0] not in labels for row in test]
     new = ops.convert_to_numpy(half.is_unfamiliar(features[is_new]))
     return (

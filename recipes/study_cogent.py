@@ -135,4 +135,4 @@ for seed in range(first_seed, first_seed + study.flags.seeds):
         plan = common | {"rate": rate}
         run = partial(train, variant, seed, plan, tests)
         results[name].append(study.once(name, seed, plan, run))
-study.print_results(results, contrasts, MEASURES)
+study.print_results(results, contrasts, MEASURES, costs=["steps to 99%"])

@@ -113,7 +113,7 @@ def regression(logs: Mapping[str, float], settings: Settings, results: _Scores) 
     """How a run with `folds` was fitted."""
     chosen = f"an L2 penalty of {logs['penalty']:g}"
     if reads_text(settings.head):
-        chosen += f" and the prompt {settings.prompt!r}"
+        chosen += f" and the prompt {settings.prompt!r}" if logs["has_words"] else " and no words"
     if not (folds := results.get("val", {}).get("folds")):
         return f"The head was fitted to the training rows, with {chosen}."
     return (
@@ -212,7 +212,7 @@ def audit(entries: Sequence[Mapping[str, Any]]) -> str:
     parts = [
         f"Other labels would fit {counted(len(doubtful), 'row')} better.",
         _table(["image", "split", "labels", "suggested", "score"], rows) if rows else "",
-        f"A near-duplicate in another split was found for {counted(len(twins), 'image')}.",
+        f"A near-duplicate in another split or fold was found for {counted(len(twins), 'image')}.",
         "\n".join(pairs),
         "--csv FILE lists them all." if max(len(doubtful), len(twins)) > _AUDITED else "",
     ]

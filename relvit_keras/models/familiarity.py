@@ -1,7 +1,7 @@
 """Whether an image is unlike all that a model knows, from the same pass that gives its outputs."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -41,8 +41,9 @@ class WithFeatures(keras.Model):
 
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
         if type(self.task_model) is InteractionClassifier:
-            features = self.embedder(inputs["image"])
+            features = self.embedder(inputs["image"] if isinstance(inputs, Mapping) else inputs)
             return self.task_model({"features": features}, training=False), features
         with _WATCHING, outputs_of(self.embedder.backbone) as seen:
             outputs = self.task_model(inputs, training=False)
-        return outputs, self.embedder.pool(seen[0])
+        # A model that calls its backbone layer by layer gives no features.
+        return outputs, self.embedder.pool(seen[0]) if seen else outputs[:, :0]

@@ -172,6 +172,7 @@ class Study:
         results: Mapping[str, Sequence[Mapping[str, Any]]],
         contrasts: Sequence[tuple[str, str]] = (),
         measures: Sequence[str] = (),
+        costs: Sequence[str] = (),
     ) -> None:
         """Print mean scores, paired differences with 95% intervals, and each run's counts.
 
@@ -182,6 +183,7 @@ class Study:
             measures: The scores to contrast, if they were planned; by default, all. The first
                 contrast on the first measure is then the main one. The other intervals are
                 widened by Bonferroni's correction, so that they hold together at 95%.
+            costs: The scores of which less is better.
         """
         scores = {name: _by_key(runs, "scores") for name, runs in results.items()}
         means = [
@@ -193,7 +195,10 @@ class Study:
         def difference(name: str, baseline: str, measure: str) -> str:
             family = len(secondary) if (name, baseline, measure) in secondary else 1
             own, other = scores[name][measure], scores[baseline][measure]
-            return _difference(paired_difference(own, other, 1 - 0.05 / family))
+            found = paired_difference(own, other, 1 - 0.05 / family)
+            if measure in costs:
+                found["verdict"] = paired_difference(other, own, 1 - 0.05 / family)["verdict"]
+            return _difference(found)
 
         differences = [
             {"difference": f"{name} - {baseline}"}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from relvit_keras.backbones import sources
 from relvit_keras.backbones.presets import from_preset
 from relvit_keras.choices import reads_text
 from relvit_keras.data.cache import store_outputs
-from relvit_keras.data.tables.records import Table, multi_hot
+from relvit_keras.data.tables.records import TRAIN, Table, multi_hot
 from relvit_keras.data.tables.splits import folds_of
 from relvit_keras.errors import InputError
 from relvit_keras.models import InteractionClassifier
@@ -49,13 +50,18 @@ def audit(run: "Run") -> list[dict[str, Any]]:
 
     targets, head = multi_hot(rows, run.labels), classifier.scorer
     by_content = [replace(row, image=store.contents[row.image]) for row in rows]
-    splits = folds_of(by_content, _FOLDS, run.settings.seed)
-    regression = Regression.of(head, features, targets, None if classifier.exclusive else 1)
-    _, outputs = held_out_outputs(head, features, splits, regression.choose(splits, "Auditing"))
+    judgements: dict[int, tuple[float, Sequence[int] | None]] = {}
+    if splits := folds_of(by_content, _FOLDS, run.settings.seed):
+        regression = Regression.of(head, features, targets, None if classifier.exclusive else 1)
+        choice = regression.choose(splits, "Auditing")
+        for index, logits in zip(*held_out_outputs(head, features, splits, choice), strict=True):
+            judgements[index] = judged(targets[index], logits, classifier.exclusive)
 
-    twins, entries = dict(_near_duplicates(table, features)), []
-    for index, (row, own, logits) in enumerate(zip(rows, targets, outputs, strict=True)):
-        score, suggested = judged(own, logits, classifier.exclusive)
+    in_folds = (run.settings.folds or 0) > 1
+    twins = dict(_near_duplicates(replace(table, records=tuple(by_content)), features, in_folds))
+    entries = []
+    for index, row in enumerate(rows):
+        score, suggested = judgements.get(index, (1.0, None))
         names = None if suggested is None else "|".join(run.labels[i] for i in suggested)
         if names is not None or index in twins:
             entry = {
@@ -120,11 +126,21 @@ def judged(
     return float(score), None if own[best].all() else best.tolist()
 
 
-def _near_duplicates(table: Table, features: NDArray[Any]) -> Iterator[tuple[int, int]]:
-    """Rows, each with one in an earlier split that is far nearer than different images are."""
+def _near_duplicates(
+    table: Table, features: NDArray[Any], in_folds: bool
+) -> Iterator[tuple[int, int]]:
+    """Rows, each with one in an earlier split that is far nearer than different images are.
+
+    `in_folds`, each unit of the training rows counts as a split, as a fold may part any two.
+    """
     centred = features - features.mean(axis=0)
     vectors = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
-    order = np.array([table.splits.index(row.split) for row in table.records])
+    keys = [
+        (table.splits.index(row.split), row.unit if in_folds and row.split == TRAIN else "")
+        for row in table.records
+    ]
+    ranks = {key: rank for rank, key in enumerate(sorted(dict.fromkeys(keys), key=itemgetter(0)))}
+    order = np.array([ranks[key] for key in keys])
     sample = vectors[:: -(-len(vectors) // _ROWS_AT_ONCE)]
     usual = np.sort(1 - sample @ vectors.T, axis=1)[:, min(_NEIGHBOUR, len(vectors) - 1)]
     later, most = np.flatnonzero(order), _NEAR * np.median(usual)

@@ -8,6 +8,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from tabulate import tabulate
 
 from relvit_keras.backbones import hub_cache, sources
+from relvit_keras.data.tables.records import TRAIN
 from relvit_keras.metrics.paired import with_kinds
 from relvit_keras.settings import Settings
 
@@ -25,7 +26,7 @@ def model_card(run: "Run", settings: Settings, name: str) -> str:
         title: (part, scores)
         for split, scores in (run.stored_scores() or {}).items()
         for title, part in with_kinds(split, scores).items()
-        if part.get(task.metric) is not None
+        if part.get(task.metric) is not None and split != TRAIN
     }
     results = [
         EvalResult(task.hub_tag, "custom", "Its own table", task.metric, part[task.metric])
@@ -76,8 +77,8 @@ def _text(run: "Run", settings: Settings, name: str, scored: Mapping[str, Any]) 
         header = ["Split", "Rows", f"{run.task.metric_title}, %", "95% interval"]
         yield tabulate(rows, header, "github", disable_numparse=True)
         yield (
-            "The model was not fitted to the rows that it is scored on, but validation rows chose "
-            "its settings. It may do worse on images of another kind."
+            "Each row was scored by a fit that left it out, but the validation rows chose some "
+            "settings. The model may do worse on images of another kind."
         )
     yield "## Labels"
     others = len(run.labels) - _MOST_LABELS

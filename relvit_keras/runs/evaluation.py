@@ -77,7 +77,11 @@ def with_own_splits(run: "Run", table: Table, new_split: str) -> Placed:
         is_free = known == TRAIN or row.split in ("", TRAIN)
         records.append(replace(row, split=(is_free and known) or row.split or new_split))
     placed = run.folds.added_to(Table(table.source, tuple(records)), identities)
-    return Placed(placed, _lost(table, records, new_split))
+    lost = _lost(table, records, new_split)
+    if len(placed) > len(table):  # Those that name no split are back, as validation rows.
+        back = {row.image for row in placed.records[len(table) :]}
+        lost[new_split] -= sum(not row.split and row.image in back for row in table.records)
+    return Placed(placed, lost)
 
 
 def _lost(table: Table, records: Sequence[Record], new_split: str) -> Counter[str]:

@@ -28,12 +28,9 @@ class _Prepared(Pixels):
 
 
 def explain(run: "Run", query: Queries, label: str | None) -> NDArray[np.float32]:
-    if not run.task.accepts(query):
-        raise run.refusal()
     if len(query.images) != 1:
         raise InputError(f"explain takes one image and any one question; got {len(query.images)}")
     (query,) = query.parts()
-    run.task.check_queries(run.encoder, query)
     (pixels,) = run.source.pixels(query.images)
     if label is not None and label not in run.labels:
         run = run.with_labels([label])

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 _TURNED_AWAY = 0.02  # Of images like the run's own.
-_LEAST_ROWS = 30  # With fewer, the least familiar of them says little about the next.
+_LEAST_UNITS = 30  # Images or groups. With fewer, the least familiar of them says little.
 _ROWS, _LEAST_A_LABEL = 1000, 3  # To look at, as a fine-tuned backbone must see each again.
 
 
@@ -30,19 +30,21 @@ def record_familiarity(run: "Run") -> None:
     """As training ends, for a run that has the rows and the backbone to tell by."""
     if not (run.task.has_thresholds and run.source.has_pixels) or _stored(run):
         return
+    if run.manifest.format_version == 1:  # A resumed one goes on as it began.
+        return
     if len(run.labels) > MOST_LABELS or run.backbone_of(run.model) is None:
         return
     rows = _some_of_each(run.rows.rows(TRAIN), len(run.labels))
-    if len(rows) < _LEAST_ROWS:
+    if (
+        len({row.unit for row in rows}) < _LEAST_UNITS
+        or not (features := _features(run, rows)).size
+    ):
         return
     words = run.model.scorer.text.numpy() if reads_text(run.settings.head) else None
-    targets = multi_hot(rows, run.labels)
-    (prototypes, least), are_words = fit_familiarity(
-        _features(run, rows), targets, run.labels, words
-    )
+    (prototypes, least), are_words = fit_familiarity(features, rows, run.labels, words)
     if not (are_words or run.trained_labels <= labels_in(run.rows, TRAIN)):
         return  # It knows labels from an earlier run, whose images would all seem unfamiliar.
-    if run.settings.trainable_blocks != 0 and run.unseen_rows.val_split:
+    if run.unseen_rows.val_split:
         # Fine-tuning draws its own rows towards their labels, and new images less so.
         new = _features(run, _some_of_each(run.unseen_rows.rows(VAL), len(run.labels)))
         least = min(least, _low_bound((_unit(new) @ prototypes.T).max(axis=1)))
@@ -56,18 +58,18 @@ def record_familiarity(run: "Run") -> None:
 
 def fit_familiarity(
     features: NDArray[Any],
-    targets: NDArray[np.bool_],
+    rows: Sequence[Record],
     labels: Sequence[str],
     words: NDArray[Any] | None,
 ) -> tuple["Familiarity", bool]:
     """From training rows, and whether it judges by the labels' `words` or by those rows."""
     from relvit_keras.models.familiarity import Familiarity
 
-    features = _unit(features)
+    features, targets = _unit(features), multi_hot(rows, labels)
     if words is not None and _words_suit(words := _unit(words), features, targets):
         prototypes, cosines = words, (features @ words.T).max(axis=1)
     else:
-        prototypes, cosines = _centres(features, targets, labels)
+        prototypes, cosines = _centres(features, targets, labels, [row.unit for row in rows])
     least = float(np.quantile(cosines, _TURNED_AWAY))
     return Familiarity(prototypes.astype(np.float32), least), prototypes is words
 
@@ -119,13 +121,11 @@ def _some_of_each(rows: Sequence[Record], labels: int) -> list[Record]:
 
 
 def _features(run: "Run", rows: Sequence[Record]) -> NDArray[Any]:
-    from relvit_keras.models.wrapping import predict_rows
-
     parts = []
     for part in image_batches(len(rows), "Noting what is familiar"):
         inputs = run.own_source.inputs(run.model, [row.image for row in rows[part]])
         stored = inputs.get("features")
-        parts.append(predict_rows(run.embedder, inputs["image"]) if stored is None else stored)
+        parts.append(run.forward_with_features(inputs)[1] if stored is None else stored)
     return np.concatenate(parts)
 
 
@@ -137,9 +137,9 @@ def _words_suit(words: NDArray[Any], features: NDArray[Any], targets: NDArray[np
 
 
 def _centres(
-    features: NDArray[Any], targets: NDArray[np.bool_], labels: Sequence[str]
+    features: NDArray[Any], targets: NDArray[np.bool_], labels: Sequence[str], units: Sequence[str]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each label's mean direction, and each row's best cosine with one that it is left out of.
+    """Each label's mean direction, and each row's best cosine with one that lacks its unit.
 
     The rows with no label have one too. An unseen pair's is of the rows with its verb or object.
     """
@@ -147,10 +147,15 @@ def _centres(
     for column in np.flatnonzero(~targets.any(axis=0)):
         members[:, column] = targets[:, [bool(x & parts[column]) for x in parts]].any(axis=1)
     members = members[:, members.any(axis=0)]
-    sums = members.T @ features
-    dots = features @ sums.T
-    lengths = np.sqrt((np.sum(sums**2, axis=1) + members * (1 - 2 * dots)).clip(1e-4))
-    return _unit(sums), ((dots - members) / lengths).max(axis=1)
+    sums, places = members.T @ features.astype(float), np.unique(units, return_inverse=True)[1]
+    cosines, counts = features @ _unit(sums).T, members.sum(axis=0)
+    for place in range(places.max() + 1):
+        rows = np.flatnonzero(places == place)
+        own = members[rows][:, columns := members[rows].any(axis=0)]
+        others = _unit(sums[columns] - own.T @ features[rows].astype(float))
+        has_others = own.sum(axis=0) < counts[columns]
+        cosines[np.ix_(rows, columns)] = np.where(has_others, features[rows] @ others.T, -1)
+    return _unit(sums), cosines.max(axis=1)
 
 
 def _low_bound(cosines: NDArray[Any]) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.data.tables.records import TRAIN, OutOfFold, Table
@@ -26,7 +27,8 @@ class Folds:
         rows = [(row, identities.get(row.image, "")) for row in table.records if row.split == TRAIN]
         if table.val_split or not self.outputs.keys() <= {identity for _, identity in rows}:
             return table
-        val = [OutOfFold.of(row, self.outputs[key]) for row, key in rows if key in self.outputs]
+        known = ((row, self.outputs[key]) for row, key in rows if key in self.outputs)
+        val = [OutOfFold.of(row, outputs) for row, outputs in known if not np.isnan(outputs[0])]
         return replace(table, records=(*table.records, *val))
 
 

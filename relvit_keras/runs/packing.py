@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from relvit_keras.runs.run import Run
 
 
+_ONLY_FOR_TRAINING = ("descriptions", "glove", "concepts", "init_from", "recipe")
+
+
 def pack(run: "Run", folder: Path) -> Path:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is in the way; a packed run needs a new or empty folder")
@@ -61,7 +64,7 @@ def pack(run: "Run", folder: Path) -> Path:
 def _without_paths(manifest: Manifest) -> Manifest:
     """The files that only training reads go unnamed. The others keep their last name."""
     settings, facts = manifest.settings, manifest.model
-    unnamed = dict.fromkeys(("descriptions", "glove", "concepts", "init_from", "recipe"))
+    unnamed: dict[str, Any] = dict.fromkeys(_ONLY_FOR_TRAINING)
     named: dict[str, Any] = {
         name: _last_name(value)
         for name in ("backbone", "text_encoder", "parser", "regions")
@@ -73,7 +76,7 @@ def _without_paths(manifest: Manifest) -> Manifest:
     return replace(
         manifest,
         table="",
-        settings=replace(settings, **unnamed | named),
+        settings=replace(settings, **unnamed, **named),
         model=facts,
         left_out=[],
         reading={name: value for name, value in manifest.reading.items() if name not in PATHS},

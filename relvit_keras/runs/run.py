@@ -267,7 +267,10 @@ class Run:
         """
         from relvit_keras.runs.explanation import explain
 
-        return explain(self, make_queries(image, question), label)
+        if not self.task.accepts(query := make_queries(image, question)):
+            raise self.refusal()
+        self.task.check_queries(self.encoder, query)
+        return explain(self, query, label)
 
     def pack(self, folder: str | os.PathLike[str]) -> Path:
         """Write what prediction needs to a new folder, with a model card, and return the folder.
@@ -364,8 +367,7 @@ class Run:
         return Embedder(self.model, find_backbone(self.model, backbone) or [])
 
     @cached_property
-    def with_features(self) -> Any:
-        """`model`, which returns `embedder`'s output beside its own."""
+    def _with_features(self) -> Any:
         from relvit_keras.models.familiarity import WithFeatures
         from relvit_keras.models.wrapping import find_backbone
 
@@ -405,6 +407,11 @@ class Run:
         """The model's outputs, with no bias added."""
         return np.asarray(self._predicted(self.model, batch), float)
 
+    def forward_with_features(self, batch: Mapping[str, NDArray[Any]]) -> tuple[Any, Any]:
+        """The same, and the backbone's pooled output in that pass."""
+        outputs, features = self._predicted(self._with_features, batch)
+        return np.asarray(outputs, float), features
+
     def _predicted(self, model: Any, batch: Mapping[str, NDArray[Any]]) -> Any:
         from relvit_keras.models.wrapping import keys_for, pick, predict_rows
 
@@ -418,13 +425,13 @@ class Run:
             raise self.refusal()
         self.task.check_queries(self.encoder, queries)
         offsets = self.offsets()
-        for row, outputs, is_unfamiliar in self._replies(queries, title):
+        for row, outputs, is_unfamiliar in self._unbiased_replies(queries, title):
             outputs = outputs if offsets is None else outputs + offsets
             if self.rivals:
                 outputs = scipy.special.log_softmax(outputs)[: len(self.labels)]
             yield row, outputs, is_unfamiliar
 
-    def _replies(self, queries: Queries, title: str) -> prediction.Replies:
+    def _unbiased_replies(self, queries: Queries, title: str) -> prediction.Replies:
         if not (known := familiar.read_familiarity(self)):
             yield from ((*x, False) for x in self.task.outputs(self, queries, self.source, title))
             return
@@ -432,9 +439,9 @@ class Run:
 
         for part in image_batches(len(queries.images), title):
             batch = self.source.inputs(self.model, queries.images[part])
-            outputs, features = self._predicted(self.with_features, batch)
+            outputs, features = self.forward_with_features(batch)
             verdicts = ops.convert_to_numpy(known.is_unfamiliar(features)).tolist()
-            yield from zip(count(part.start), np.asarray(outputs, float), verdicts)
+            yield from zip(count(part.start), outputs, verdicts)
 
     def require_readable(self, image: ImageLike) -> None:
         self.source.require_readable(self.model, image)

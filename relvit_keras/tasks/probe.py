@@ -3,7 +3,6 @@
 That is a linear probe if fine-tuning follows, and the whole of training with the setting `folds`.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +17,7 @@ from relvit_keras.choices import reads_text
 from relvit_keras.data.cache import BATCH_SIZE, Store, in_full_batches, store_outputs
 from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
 from relvit_keras.data.tables.splits import folds_of
+from relvit_keras.errors import InputError
 from relvit_keras.metrics.exact import mean_average_precision
 from relvit_keras.models.pooling import Embedder
 from relvit_keras.progress import progress
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from relvit_keras.settings import Settings
 
 
-_log = logging.getLogger(__name__)
 _USUAL_PENALTY = 10.0
 _KEPT_FOR_TRAINING = 0.1
 
@@ -71,7 +70,8 @@ class CrossValidation(NamedTuple):
 
     Attributes:
         logs: As an epoch's.
-        outputs: Each training row's, from the fit that left it out. None with only one fold.
+        outputs: Each training row's from the fit that left it out, or NaN if none could. None if
+            the table has validation rows.
     """
 
     prompt: str
@@ -89,7 +89,8 @@ def cross_validate(classifier: Any, table: Table, settings: "Settings") -> Cross
     splits = [_by_split(rows)]
     if not table.val_split:
         by_content = [replace(row, image=store.contents[row.image]) for row in rows]
-        splits = folds_of(by_content, settings.folds or 0, settings.seed)
+        if not (splits := folds_of(by_content, settings.folds or 0, settings.seed)):
+            raise InputError(f"{table.source}: too few images or groups for folds. Give --folds 1")
 
     def regression(text: NDArray[Any] | None) -> Regression:
         if text is not None:
@@ -102,8 +103,6 @@ def cross_validate(classifier: Any, table: Table, settings: "Settings") -> Cross
         texts[settings.prompt] = head.text.numpy().copy()
     choices = {key: regression(x).choose(splits, "Cross-validating") for key, x in texts.items()}
     prompt, choice = min(choices.items(), key=lambda item: item[1].loss)
-    if prompt is None:
-        _log.info("The labels' words don't help, so the head leaves them out.")
     chosen = regression(texts[prompt])
     held, outputs = held_out_outputs(head, features, splits, choice)
     (weights,) = chosen.fits(_by_split(rows)[0], [choice.penalty], "Fitting the head")
@@ -112,8 +111,12 @@ def cross_validate(classifier: Any, table: Table, settings: "Settings") -> Cross
     ranks = scipy.special.log_softmax(outputs.astype(float), 1) if pos_weight is None else outputs
     score = mean_average_precision(targets[held], ranks)
     logs = {"penalty": choice.penalty, "val_loss": float(choice.loss), "val_map": score}
-    out_of_fold = None if table.val_split else outputs
-    return CrossValidation(prompt or settings.prompt, len(splits), logs, out_of_fold)
+    if reads_text(classifier.head):
+        logs["has_words"] = float(np.ptp(texts[prompt], axis=0).any())
+    out_of_fold = np.full(targets.shape, np.nan, np.float32)
+    out_of_fold[held] = outputs
+    stored = None if table.val_split else out_of_fold
+    return CrossValidation(prompt or settings.prompt, len(splits), logs, stored)
 
 
 def held_out_outputs(

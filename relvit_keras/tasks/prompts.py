@@ -49,9 +49,11 @@ def candidates(
 
 
 def _sentences(labels: Sequence[str], prompt: str, settings: "Settings") -> list[list[str]]:
-    """A label such as 17 is only a name, unless the user's own prompt says what it counts."""
-    is_ours = settings.folds and prompt in (PROMPT, *_FOR_WORDS, *_FOR_PAIRS)
-    wordless = [label for label in labels if is_ours and not any(map(str.isalpha, label))]
+    others = {SOMETHING_ELSE: _NO_WORDS}
+    if prompt in _FOR_PAIRS[1:]:  # It may have been chosen, and a new label be no pair.
+        single = [label for label in labels if not is_pair(label)]
+        others = dict(zip(single, sentences_of(single, PROMPT, {}), strict=True)) | others
+    if settings.folds and "prompt" not in settings.given:  # A label such as 17 is only a name.
+        others |= {label: _NO_WORDS for label in labels if not any(map(str.isalpha, label))}
     descriptions = read_descriptions(settings.descriptions) if settings.descriptions else {}
-    neutral = dict.fromkeys([SOMETHING_ELSE, *wordless], _NO_WORDS)
-    return sentences_of(labels, prompt, {**neutral, **descriptions})
+    return sentences_of(labels, prompt, {**others, **descriptions})

@@ -75,7 +75,8 @@ class Parent:
         if not any(row.labels for row in table.records if row.split == table.val_split):
             raise InputError(
                 f"{table.source}: the run that this starts from was trained on every row that "
-                "could choose a checkpoint. Add its validation rows, or new images"
+                "could choose a checkpoint. Add its validation rows, or new images. If it was "
+                "cross-validated, it has none: train it again with --folds 1"
             )
         return table
 

@@ -72,3 +72,11 @@ def test_a_missing_label_and_a_needless_one_count_alike():
     assert judged(np.array([1, 1, 1], bool), logits, False) == (pytest.approx(0.25), [0, 1])
     assert judged(np.array([1, 1, 0], bool), logits, False)[1] is None
     assert judged(np.array([1, 1, 0], bool), logits, True)[1] is None
+
+
+def test_in_a_cross_validated_run_two_training_images_count(faulty, tuned, tmp_path):
+    (table := faulty.with_name("all.csv")).write_text(faulty.read_text().replace(",test", ",train"))
+    flags = "--backbone", faulty.with_name("colours.keras"), "--image-size", 16
+    found = rk.load_run(train(table, tmp_path, *flags, "--trainable-blocks", 0)).audit()
+    twin = next(x["duplicate_of"] for x in found if x["image"].endswith("train_0006.png"))
+    assert twin.endswith("copy.jpg")

@@ -39,6 +39,7 @@ def scoring(folder, of_true, of_false):
         run.source.pixels([row.image]).tobytes(): x for row, x in zip(rows, logits, strict=True)
     }
     run.forward = lambda batch: np.array([by_pixels[x.tobytes()] for x in batch["image"]])
+    run.folder.familiar.unlink(missing_ok=True)
     return run, rows
 
 

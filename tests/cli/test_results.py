@@ -44,7 +44,15 @@ def test_a_folder_becomes_a_spreadsheet(relvit, photo_run, photos, small_parts, 
     assert "Wrote 5 rows" in relvit(*command)
     results, rows = relvit(*command, "--json"), read_csv(out)
     assert [row["image"] for row in rows] == [result["image"] for result in results] == paths
-    assert list(rows[0]) == ["image", "label", "score", "label_2", "score_2", "present"]
+    assert list(rows[0]) == [
+        "image",
+        "label",
+        "score",
+        "label_2",
+        "score_2",
+        "present",
+        "unfamiliar",
+    ]
     run = rk.load_run(photo_run)
     for row, path in zip(rows, paths, strict=True):
         best, second = run.predict(path, top=2)[0]["predictions"]

@@ -106,7 +106,7 @@ def test_posted_bytes_that_are_no_image_leave_the_next_request_working(server, m
 
     assert "image_bytes is no JPEG or PNG" in post(b"no image").json()["error"]
     (reply,) = post(Path(photos[0]).read_bytes()).json()["predictions"]
-    assert reply.keys() == {"labels", "scores", "all_scores", "present"}
+    assert reply.keys() == {"labels", "scores", "all_scores", "present", "unfamiliar"}
     assert reply["labels"][0] == LABELS[np.argmax(reply["all_scores"])]
 
 

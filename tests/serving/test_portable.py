@@ -143,7 +143,10 @@ def test_a_model_that_does_not_convert_is_refused_with_the_reason(format, tmp_pa
 @both_formats
 def test_a_file_that_scores_differently_never_appears(format, tmp_path, monkeypatch):
     def drifting(function, specs, file):
-        convert(lambda batch: {k: x + 0.02 for k, x in function(batch).items()}, specs, file)
+        def shifted(batch):
+            return {k: x if k == "unfamiliar" else x + 0.02 for k, x in function(batch).items()}
+
+        convert(shifted, specs, file)
 
     convert = runtime_of(format).convert
     monkeypatch.setattr(runtime_of(format), "convert", drifting)

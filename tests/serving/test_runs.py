@@ -112,7 +112,7 @@ def test_verify_loads_and_runs_the_model_on_the_cpu(photo_run, monkeypatch):
     scopes, seen, opened = [], [], rk.load_run(photo_run)
     monkeypatch.setattr("keras.device", device)
     monkeypatch.setattr(rk.training.Run, "load_model", noting(rk.training.Run.load_model))
-    monkeypatch.setattr(rk.training.Run, "forward", noting(rk.training.Run.forward))
+    monkeypatch.setattr(rk.training.Run, "_predicted", noting(rk.training.Run._predicted))
     client = SimpleNamespace(card=lambda: {"source": {}, "classes": opened.labels}, predict=stop)
     with pytest.raises(Stop):
         verify_server(opened, client, [], None)

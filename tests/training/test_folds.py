@@ -46,6 +46,18 @@ def test_folds_keep_groups_whole_and_share_out_each_label():
     assert len(folds_of(rows[17:23], 5, seed=0)) == 3
 
 
+def test_a_label_in_one_group_is_fitted_and_never_scored(relvit, things, tmp_path):
+    rows = [line.split(",") for line in things.read_text().splitlines()[1:61]]
+    lines = [f"{image},{label},{label if label == 'box' else image}" for image, label, _ in rows]
+    (table := things.with_name("grouped.csv")).write_text("\n".join(["image,labels,group", *lines]))
+    val = relvit("train", table, "--out", tmp_path, *FROZEN, "--folds", 3, "--json")["val"]
+    assert (val["rows"], val["no_positives"]) == (40, ["box"])
+    assert not [
+        x for x in relvit("audit", tmp_path, "--json") if x["labels"] == ["box"] and x["suggested"]
+    ]
+    assert "20 rows that the model was trained on" in relvit("evaluate", tmp_path, table)
+
+
 def test_it_is_scikit_learns_regression_in_the_folds_and_on_all_rows(folded):
     run = rk.load_run(folded)
     rows, penalty = run.rows.rows("train"), run.folder.read_history()[0]["penalty"]
@@ -152,7 +164,10 @@ def test_the_prompt_that_fits_is_chosen_and_kept(scenes, siglip, tmp_path, monke
     run = rk.train(table, tmp_path / "run", replace(settings, **given))
     assert run.settings.prompt == given.get("prompt", "a photo of a {object} {verb}ing.")
     assert run.model.scorer.text.numpy().any() == (not given)
-    assert rk.train(table, tmp_path / "run", replace(settings, **given), resume=True).labels
+    again = rk.train(table, tmp_path / "run", replace(settings, **given), resume=True)
+    assert (
+        again.predict(rows[0].image, labels=["no pair"])[0]["predictions"][0]["label"] == "no pair"
+    )
 
 
 def test_bare_numbers_get_no_words(things, siglip, tmp_path):

@@ -157,4 +157,4 @@ def test_thresholds_belong_to_the_model_that_they_were_chosen_for(run, scenes, t
 
     rk.load_run(run).calibrate(recall=1)
     with pytest.warns(UserWarning, match="left unused"):
-        assert len(opened.predict(np.zeros((16, 16, 3), np.uint8))[0]["present"]) == 1
+        assert len(opened.predict(opened.rows.records[0].image)[0]["present"]) == 1

@@ -34,7 +34,7 @@ def frozen(things, tmp_path_factory):
 @pytest.fixture(scope="module")
 def own(things, tmp_path_factory):
     pixels, backbone = keras.Input((16, 16, 3)), rk.backbones.from_preset("tiny_cnn", 16)
-    pooled = keras.layers.GlobalMaxPooling1D()(backbone(pixels))
+    pooled = keras.layers.GlobalMaxPooling1D()(backbone(keras.layers.Rescaling(-1, 255)(pixels)))
     model, folder = (
         keras.Model(pixels, keras.layers.Dense(3)(pooled)),
         tmp_path_factory.mktemp("own"),
@@ -64,19 +64,14 @@ def test_another_model_does_not_use_the_file(relvit, frozen, own, images, tmp_pa
     assert found["present"] and found["unfamiliar"] is False
 
 
-def test_each_row_is_left_out_of_its_own_centre():
+def test_each_rows_group_is_left_out_of_its_centres():
     features = np.random.default_rng(0).normal(size=(9, 5))
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    targets = np.eye(4, dtype=bool)[[0, 0, 0, 1, 1, 1, 3, 3, 3], :3]
-    groups = [
-        {0, 1, 2},
-        {3, 4, 5},
-        {0, 1, 2, 3, 4, 5},
-        {6, 7, 8},
-    ]  # Two pairs, a new one, and none.
-    centres, cosines = _centres(features, targets, ["a:x", "b:y", "a:y"])
+    targets, units = np.eye(4, dtype=bool)[[0, 0, 0, 1, 1, 1, 3, 3, 3], :3], list("ppqqrstuv")
+    members = [range(3), range(3, 6), range(6), range(6, 9)]  # Two pairs, a new one, and none.
+    centres, cosines = _centres(features, targets, ["a:x", "b:y", "a:y"], units)
     for row, cosine in enumerate(cosines):
-        others = [features[list(group - {row})].mean(axis=0) for group in groups]
+        others = [features[[n for n in own if units[n] != units[row]]].mean(0) for own in members]
         assert cosine == pytest.approx(1 - cdist(features[[row]], others, "cosine").min())
     assert len(centres) == 4
 

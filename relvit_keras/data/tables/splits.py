@@ -106,7 +106,8 @@ def folds_of(
 ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
     """For each of up to `count` folds, the places of the rows outside it and of those in it.
 
-    Rows that share an image or a group stay together. Each row counts as its rarest label.
+    Rows that share an image or a group stay together. Each row counts as its rarest label. No fold
+    takes all the rows of a label, since no fit could then score them: such rows are in none.
     """
     from sklearn.model_selection import StratifiedGroupKFold
 
@@ -115,12 +116,20 @@ def folds_of(
     rarest = [min(row.labels, key=totals.__getitem__, default=_UNLABELLED) for row in records]
     sizes = Counter(rarest)
     strata = [label if sizes[label] > 1 else _UNLABELLED for label in rarest]
-    count = min(count, len(set(units.values())), max(Counter(strata).values()))
-    folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+    groups = np.array([units[row.image] for row in records])
+    if (count := min(count, groups.max() + 1, max(Counter(strata).values()))) < 2:
+        return []
+    folds = StratifiedGroupKFold(int(count), shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
-        splits = list(folds.split(strata, strata, [units[row.image] for row in records]))
-    return [split for split in splits if all(map(len, split))]
+        dealt = [held for _, held in folds.split(strata, strata, groups)]
+    splits = []
+    for held in dealt:
+        taken = Counter(label for n in held for label in records[n].labels)
+        needed = [n for n in held if any(taken[x] == totals[x] for x in records[n].labels)]
+        if len(held := held[~np.isin(groups[held], groups[needed])]):
+            splits.append((np.setdiff1d(np.arange(len(records)), held), held))
+    return splits
 
 
 def without_made_val(table: Table) -> Table:
