@@ -122,7 +122,7 @@ def test_it_writes_a_csv_and_passes_over_bad_images(relvit, export, photos, tmp_
     assert "broken.png: not an image" in relvit(*command, status=1)
     assert "passed over 1 image" in relvit(*command, "--skip-bad-images")
     header, row = (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()
-    assert header == "image,label,score,present" and row.startswith(photos[0])
+    assert header == "image,label,score,present,unfamiliar" and row.startswith(photos[0])
 
 
 def test_it_needs_no_backend_installed(run, export, photos):

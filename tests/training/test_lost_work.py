@@ -4,7 +4,6 @@ import json
 import shutil
 
 import keras
-import numpy as np
 import pytest
 
 import relvit_keras as rk
