@@ -40,6 +40,7 @@ def scoring(folder, of_true, of_false):
     }
     run.forward = lambda batch: np.array([by_pixels[x.tobytes()] for x in batch["image"]])
     run.folder.familiar.unlink(missing_ok=True)
+    run.forward_with_features = lambda batch: (None, np.zeros((1, 0)))  # So all are familiar.
     return run, rows
 
 
