@@ -85,10 +85,10 @@ def trees(run: "Run", queries: Queries) -> Sequence[Sequence[int] | None]:
             warnings.warn(f"the run was parsed by {trained}, and this is {now}", stacklevel=2)
         return given
     if run.manifest.packed:
-        warnings.warn(
-            "the run trained on its table's own 'heads', and spaCy's differ", stacklevel=2
+        raise InputError(
+            f"{run.folder.name} trained on its table's own trees, which a packed run doesn't hold. "
+            "Give each question's tree, in a table with the column 'heads'"
         )
-        return given
     known = {tuple(words_of(row)): row.heads for row in run.rows.records}
     return [
         known.get(tuple(split_words(question))) if tree is None else tree

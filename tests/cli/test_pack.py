@@ -118,6 +118,9 @@ def test_a_question_model_keeps_no_question(
     assert words not in (tmp_path / "inherited.json").read_text()
     found, own = packed.evaluate(plain_table)["test"], run.evaluate()["test"]
     assert (found["accuracy"], found["question_only"]) == (own["accuracy"], None)
+    del packed.manifest.versions["parser"]  # As after training on a table's own trees.
+    with pytest.raises(rk.InputError, match="a table with the column 'heads'"):
+        packed.predict(row.image, row.question)
 
 
 def test_a_run_of_the_first_release_keeps_what_is_present(tmp_path):
