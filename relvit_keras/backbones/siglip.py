@@ -17,6 +17,7 @@ from relvit_keras.backbones.family import Blocks, Config, Family
 from relvit_keras.choices import PROMPT, is_pair
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.files import read_json
+from relvit_keras.metrics.cosine import unit_length
 
 # A `config.json` leaves out what equals the defaults of `transformers`.
 _TOWER = {
@@ -274,9 +275,9 @@ def sentences_of(
 def embed_sentences(backbone: str, groups: Sequence[Sequence[str]]) -> NDArray[np.float32]:
     """Each group's mean embedding, scaled as `embed_labels` says."""
     tower, texts = TextTower(backbone), list(dict.fromkeys(x for own in groups for x in own))
-    vectors = dict(zip(texts, _unit_length(tower.embed(texts)), strict=True))
+    vectors = dict(zip(texts, unit_length(tower.embed(texts)), strict=True))
     means = [np.mean([vectors[text] for text in own], axis=0) for own in groups]
-    return tower.scale * _unit_length(np.stack(means))
+    return tower.scale * unit_length(np.stack(means))
 
 
 def require_prompt(prompt: str) -> None:
@@ -307,7 +308,3 @@ def _sentence(label: str, prompt: str) -> str:
             f"the prompt {prompt!r} needs verb:object labels, and {label!r} is not one"
         )
     return prompt.format(words.replace(":", " "), verb=verb, object=thing)
-
-
-def _unit_length(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)

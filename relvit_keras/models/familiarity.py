@@ -1,7 +1,7 @@
 """Whether an image is unlike all that a model knows, from the same pass that gives its outputs."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -34,9 +34,9 @@ class Familiarity(NamedTuple):
 class WithFeatures(keras.Model):
     """A task model that returns its outputs and its `Embedder`'s, from one run of the backbone."""
 
-    def __init__(self, task_model: Any, backbone_path: Sequence[int]) -> None:
+    def __init__(self, task_model: Any, embedder: Embedder) -> None:
         super().__init__(autocast=False)
-        self.task_model, self.embedder = task_model, Embedder(task_model, backbone_path)
+        self.task_model, self.embedder = task_model, embedder
         self.built = True
 
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:

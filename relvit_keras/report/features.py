@@ -11,8 +11,9 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.manifold import TSNE
 
 from relvit_keras.errors import InputError
+from relvit_keras.metrics.cosine import unit_length
 from relvit_keras.report.plots import panels, plain
-from relvit_keras.report.sample import NotApplicable, Sample, sample_of, unit_length
+from relvit_keras.report.sample import NotApplicable, Sample, sample_of
 from relvit_keras.runs.run import Run
 
 _COLOURS = [*colormaps["tab20"](range(0, 20, 2)), *colormaps["tab20"](range(1, 20, 2))]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from relvit_keras.data.tables.records import TEST, TRAIN, Record
 from relvit_keras.errors import InputError
+from relvit_keras.metrics.cosine import unit_length
 from relvit_keras.runs.evaluation import evaluate, with_own_splits
 from relvit_keras.runs.prediction import as_scores
 from relvit_keras.runs.run import Run
@@ -103,7 +104,3 @@ class Sample:
         # Identical images leave only rounding, which has no direction, and crashes the t-SNE.
         differs = np.abs(centred).max(axis=1, keepdims=True) > _ROUNDING * np.abs(pooled).max()
         return unit_length(np.where(differs, centred, 0))
-
-
-def unit_length(vectors: NDArray[Any]) -> NDArray[Any]:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)

@@ -16,6 +16,7 @@ from relvit_keras.data.cache import store_outputs
 from relvit_keras.data.tables.records import TRAIN, Table, multi_hot
 from relvit_keras.data.tables.splits import folds_of
 from relvit_keras.errors import InputError
+from relvit_keras.metrics.cosine import unit_length
 from relvit_keras.models import InteractionClassifier
 from relvit_keras.models.pooling import Embedder
 from relvit_keras.runs.prediction import as_scores
@@ -133,8 +134,7 @@ def _near_duplicates(
 
     `in_folds`, each unit of the training rows counts as a split, as a fold may part any two.
     """
-    centred = features - features.mean(axis=0)
-    vectors = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
+    vectors = unit_length(features - features.mean(axis=0))
     keys = [
         (table.splits.index(row.split), row.unit if in_folds and row.split == TRAIN else "")
         for row in table.records

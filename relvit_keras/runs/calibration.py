@@ -217,11 +217,12 @@ def read_thresholds(run: "Run") -> Thresholds:
 
 def figures_of(run: "Run") -> dict[str, Any]:
     """What `calibrate` returned for the run's model, or nothing."""
-    return _stored(run) if is_calibrated(run) else {}
+    stored = _stored(run)
+    return stored if "rows" in stored else {}
 
 
 def is_calibrated(run: "Run") -> bool:
-    return "rows" in _stored(run)
+    return bool(figures_of(run))
 
 
 def thresholds_file(run: "Run") -> dict[str, Any]:

@@ -28,12 +28,11 @@ def model_card(run: "Run", settings: Settings, name: str) -> str:
         for title, part in with_kinds(split, scores).items()
         if part.get(task.metric) is not None and split != TRAIN
     }
+    dataset = task.hub_tag, "custom", "Its own table"
     results = [
-        EvalResult(task.hub_tag, "custom", "Its own table", task.metric, part[task.metric])
-        for part, _ in scored.values()
+        EvalResult(*dataset, task.metric, part[task.metric], dataset_split=title)
+        for title, (part, _) in scored.items()
     ]
-    for result, title in zip(results, scored, strict=True):
-        result.dataset_split = title
     base = sources.canonical(backbone) if sources.is_preset(backbone) else ""
     data = ModelCardData(
         library_name="keras",

@@ -12,6 +12,7 @@ from relvit_keras.data.tables.checks import labels_in
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, multi_hot
 from relvit_keras.errors import InputError
 from relvit_keras.files import read_arrays, write_arrays
+from relvit_keras.metrics.cosine import unit_length
 from relvit_keras.runs.folder import RunFolder
 from relvit_keras.tasks.regression import MOST_LABELS
 from relvit_keras.tasks.sources import image_batches
@@ -47,7 +48,7 @@ def record_familiarity(run: "Run") -> None:
     if run.unseen_rows.val_split:
         # Fine-tuning draws its own rows towards their labels, and new images less so.
         new = _features(run, _some_of_each(run.unseen_rows.rows(VAL), len(run.labels)))
-        least = min(least, _low_bound((_unit(new) @ prototypes.T).max(axis=1)))
+        least = min(least, _low_bound((unit_length(new) @ prototypes.T).max(axis=1)))
     arrays = {
         "prototypes": prototypes,
         "least": np.array([least]),
@@ -65,8 +66,8 @@ def fit_familiarity(
     """From training rows, and whether it judges by the labels' `words` or by those rows."""
     from relvit_keras.models.familiarity import Familiarity
 
-    features, targets = _unit(features), multi_hot(rows, labels)
-    if words is not None and _words_suit(words := _unit(words), features, targets):
+    features, targets = unit_length(features), multi_hot(rows, labels)
+    if words is not None and _words_suit(words := unit_length(words), features, targets):
         prototypes, cosines = words, (features @ words.T).max(axis=1)
     else:
         prototypes, cosines = _centres(features, targets, labels, [row.unit for row in rows])
@@ -85,7 +86,7 @@ def read_familiarity(run: "Run") -> "Familiarity | None":
         if not stored["are_words"][0]:
             return None
         is_label = np.not_equal(run.model.labels, SOMETHING_ELSE)
-        prototypes = _unit(run.model.scorer.text.numpy()[is_label])
+        prototypes = unit_length(run.model.scorer.text.numpy()[is_label])
     return Familiarity(prototypes, float(stored["least"][0]))
 
 
@@ -148,20 +149,16 @@ def _centres(
         members[:, column] = targets[:, [bool(x & parts[column]) for x in parts]].any(axis=1)
     members = members[:, members.any(axis=0)]
     sums, places = members.T @ features.astype(float), np.unique(units, return_inverse=True)[1]
-    cosines, counts = features @ _unit(sums).T, members.sum(axis=0)
+    cosines, counts = features @ unit_length(sums).T, members.sum(axis=0)
     for place in range(places.max() + 1):
         rows = np.flatnonzero(places == place)
         own = members[rows][:, columns := members[rows].any(axis=0)]
-        others = _unit(sums[columns] - own.T @ features[rows].astype(float))
+        others = unit_length(sums[columns] - own.T @ features[rows].astype(float))
         has_others = own.sum(axis=0) < counts[columns]
         cosines[np.ix_(rows, columns)] = np.where(has_others, features[rows] @ others.T, -1)
-    return _unit(sums), cosines.max(axis=1)
+    return unit_length(sums), cosines.max(axis=1)
 
 
 def _low_bound(cosines: NDArray[Any]) -> float:
     """Few rows have no 2nd percentile, so a normal curve's stands in where that is lower."""
     return float(min(np.quantile(cosines, _TURNED_AWAY), cosines.mean() - 2.3 * cosines.std()))
-
-
-def _unit(vectors: NDArray[Any]) -> NDArray[Any]:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)

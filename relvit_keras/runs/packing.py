@@ -13,7 +13,7 @@ from relvit_keras.files import PARTIAL, write_json
 from relvit_keras.runs.calibration import thresholds_file
 from relvit_keras.runs.card import model_card
 from relvit_keras.runs.familiar import copy_familiarity
-from relvit_keras.runs.folder import Manifest, RunFolder
+from relvit_keras.runs.folder import Manifest, RunFolder, name_of
 from relvit_keras.runs.lineage import write_lineage
 from relvit_keras.runs.migrate import FORMAT_VERSION
 from relvit_keras.runs.parser import parser_if_possible
@@ -51,7 +51,7 @@ def pack(run: "Run", folder: Path) -> Path:
             write_json(packed.metrics, scores)
         if run.folder.parser.exists():
             shutil.copyfile(run.folder.parser, packed.parser)
-        card = model_card(run, manifest.settings, RunFolder(folder).name)
+        card = model_card(run, manifest.settings, name_of(folder))
         packed.card.write_text(card, encoding="utf-8", errors="backslashreplace")
         if folder.exists():  # It may be the working directory, which must not be replaced.
             for path in sorted(packed.path.iterdir(), key=packed.manifest.__eq__):

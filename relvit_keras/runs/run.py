@@ -369,11 +369,8 @@ class Run:
     @cached_property
     def _with_features(self) -> Any:
         from relvit_keras.models.familiarity import WithFeatures
-        from relvit_keras.models.wrapping import find_backbone
 
-        return WithFeatures(
-            self.model, find_backbone(self.model, self.backbone_of(self.model)) or []
-        )
+        return WithFeatures(self.model, self.embedder)
 
     def load_model(self) -> Any:
         """A copy of its own, as it was saved."""

@@ -27,7 +27,7 @@ from relvit_keras.losses import InteractionLoss
 from relvit_keras.metrics.thresholds import Thresholds, even_odds
 from relvit_keras.models import wrapping
 from relvit_keras.models.familiarity import Familiarity, WithFeatures
-from relvit_keras.models.pooling import embed_images, embed_regions
+from relvit_keras.models.pooling import Embedder, embed_images, embed_regions
 from relvit_keras.serving.parser import FittedParser
 from relvit_keras.serving.protocol import FORMAT_VERSION, MAX_PIXELS, SAVEDMODEL, Tensors
 from relvit_keras.tasks.models import kind_of
@@ -126,7 +126,8 @@ class ExportSpec:
         shapes = {name: (None, *tensor.shape[1:]) for name, tensor in batch.items()}
         inputs, more = wrapping.pick(batch, wrapping.input_keys(model, shapes)), {}
         if self.familiarity:
-            result, features = WithFeatures(model, self.backbone_path or []).call(inputs)
+            embedder = Embedder(model, self.backbone_path or [])
+            result, features = WithFeatures(model, embedder).call(inputs)
             more["unfamiliar"] = self.familiarity.is_unfamiliar(features)
         else:
             result = model(inputs, training=False)
