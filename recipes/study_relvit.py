@@ -41,7 +41,7 @@ VIT = rk.training.Settings(
 COMMON = {
     "actions": VIT,
     "pairs": replace(VIT, epochs=4),
-    "long": replace(VIT, epochs=12, batch_size=8),
+    "long": replace(VIT, epochs=11, batch_size=8),
     "dinov2": replace(
         VIT,
         backbone="hf://facebook/dinov2-small",
