@@ -23,6 +23,7 @@ class Declaration:
         models: The values of `model` that have a use for it, if not all.
         relvit: Its name as an argument of `RelViT`.
         of_epochs: Whether it is about gradient descent, so that giving it rules out `folds`.
+        keeps_siglip: Whether a run with this setting and no `backbone` still gets SigLIP 2.
         resume: Whether a resumed run must have the `"same"` value, or is `"free"` to change it.
         init_from: Whether `--init-from` takes it from the old run: `"always"`, or `"by default"`.
         compare: Whether a comparison's variants must have it `"equal"`, or can `"never"` have it.
@@ -38,6 +39,7 @@ class Declaration:
     models: Collection[str] | None = None
     relvit: str | None = None
     of_epochs: bool = False
+    keeps_siglip: bool = False
     resume: Literal["same", "free"] = "same"
     init_from: Literal["always", "by default"] | None = None
     compare: Literal["equal", "never"] | None = None
@@ -60,7 +62,7 @@ def add_flag(
     """With no `default`, the parsed flags lack it unless it is given."""
     declared: Declaration = setting.metadata["declaration"]
     kind: Any = next(iter(get_args(setting.type)), setting.type)  # Of `int | None`, the `int`.
-    shown = setting.default if default is SUPPRESS else default
+    shown = (declared.unset or setting.default) if default is SUPPRESS else default
     shown = (declared.unset or None) if shown is None else shown
     options: dict[str, Any] = {"help": declared.help, "default": default}
     if kind is bool:

@@ -27,6 +27,10 @@ _FOR_LABELS, _OUR_CLASSIFIERS = models_for(RECOGNITION), models_for(RECOGNITION,
 _FOR_QUESTIONS, _OUR_ANSWERERS = models_for(ANSWERING), models_for(ANSWERING, own=False)
 
 
+class _Unnamed(str):
+    """DINOv2's name where the user gave none, so that a user who does name it gets it."""
+
+
 def _require_pairs(stored_views: int) -> None:
     if stored_views < 0 or stored_views == 1:  # RelViT compares two.
         raise InputError(f"stored_views must be 0, or 2 or more; got {stored_views}")
@@ -57,10 +61,12 @@ class Settings:
         choices=KINDS, listed=MODELS, init_from="always",
     )
     backbone: str = setting(
-        sources.DEFAULT,
+        _Unnamed(sources.DINOV2),
         "The network that turns pixels into features. Give a Hugging Face model as "
         "hf://ORG/MODEL, a folder, a .keras or .pth file, or one of pvt_v2_b0 to pvt_v2_b5. tiny "
         "and tiny_cnn are small, untrained backbones that need no download.",
+        unset=f"{sources.SIGLIP}, frozen; or {sources.DINOV2} if any flag is about the image's "
+        "size, the epochs, fine-tuning, RelViT, the head or the model",
         metavar="NAME", init_from="always",
     )
     image_size: int | None = setting(
@@ -127,9 +133,9 @@ class Settings:
         "On a frozen backbone, choose the head's L2 penalty and any prompt by N-fold "
         "cross-validation, and then fit the head to all training rows. With 1, the validation rows "
         "choose them. 0 trains by epochs instead.",
-        unset="5 for a frozen, pretrained --backbone, or 1 if the table marks validation rows; 0 "
-        "if you give --epochs or another flag about them",
-        check=within(0, limits.FOLDS), models=_OUR_CLASSIFIERS, compare="never",
+        unset="5 for SigLIP or a frozen, pretrained --backbone, or 1 if the table marks validation "
+        "rows; 0 if you give --epochs or another flag about them",
+        check=within(0, limits.FOLDS), models=_OUR_CLASSIFIERS, compare="never", keeps_siglip=True,
     )
     preset: str | None = setting(
         None,
@@ -142,7 +148,7 @@ class Settings:
         "The most words that the model reads. A longer question is cut in training and scoring, "
         "and refused in prediction.",
         unset="the longest question's length, but at least 14",
-        check=limits.up_to(limits.MAX_WORDS), models=_FOR_QUESTIONS,
+        check=limits.up_to(limits.MAX_WORDS), models=_FOR_QUESTIONS, keeps_siglip=True,
     )
     glove: str | None = setting(
         None, "Initialise the word embeddings from this text file of GloVe or fastText vectors.",
@@ -298,7 +304,7 @@ class Settings:
         None,
         "How an image is made square. squash stretches the whole image, pad adds grey borders, "
         "and crop keeps only the centre.",
-        unset=choices.FRAMING, choices=choices.FRAMINGS, init_from="by default",
+        unset=choices.FRAMING, choices=choices.FRAMINGS, init_from="by default", keeps_siglip=True,
     )
     mirror: bool = setting(
         False,
@@ -326,13 +332,21 @@ class Settings:
     )
     dtype: str = setting(
         "float32", "The Keras dtype policy. Mixed precision is meant for GPUs.",
-        choices=choices.DTYPES, init_from="by default",
+        choices=choices.DTYPES, init_from="by default", keeps_siglip=True,
+    )
+    features_dtype: str | None = setting(
+        None,
+        "The dtype policy in which a frozen backbone computes the pooled features that the run "
+        "stores and trains on. Predictions and exports are in float32 either way.",
+        unset="mixed_bfloat16 for the default SigLIP 2 where the processor is faster in it, and "
+        "otherwise --dtype",
+        choices=choices.DTYPES, keeps_siglip=True,
     )
     jit: str = setting(
         "auto",
         "Whether to compile the training step with XLA, or on PyTorch with torch.compile. auto "
         "chooses by the backend and the device.",
-        choices=choices.JIT, resume="free",
+        choices=choices.JIT, resume="free", keeps_siglip=True,
     )
     distribute: bool = setting(
         False, "Split each batch across all devices, on TensorFlow or JAX.",
@@ -341,7 +355,7 @@ class Settings:
     checkpoint_minutes: float = setting(
         10.0,
         "The minutes between checkpoints within an epoch. One is also saved after every epoch.",
-        check=require_positive, resume="free",
+        check=require_positive, resume="free", keeps_siglip=True,
     )
     tensorboard: bool = setting(
         False,
@@ -358,7 +372,7 @@ class Settings:
         0,
         "The random seed. It fixes the held-out rows, the initial weights, the shuffling and the "
         "augmentations.",
-        check=within(0, 2**31 - 2), compare="equal",
+        check=within(0, 2**31 - 2), compare="equal", keeps_siglip=True,
     )
     view_size: int | None = setting(None, check=require_positive)
     regions: str | None = setting(None, models=_FOR_QUESTIONS)
@@ -369,7 +383,10 @@ class Settings:
     _unchosen: InitVar[Mapping[str, Any] | None] = None
 
     def __post_init__(self, _unchosen: Mapping[str, Any] | None) -> None:
-        object.__setattr__(self, "_unchosen", DEFAULTS if _unchosen is None else _unchosen)
+        unchosen = dict(DEFAULTS if _unchosen is None else _unchosen)
+        if self.names_backbone and isinstance(unchosen.get("backbone"), _Unnamed):
+            del unchosen["backbone"]
+        object.__setattr__(self, "_unchosen", unchosen)
         object.__setattr__(self, "skip_augmentations", tuple(self.skip_augmentations))
         if self.exclusive == "auto":
             object.__setattr__(self, "exclusive", None)
@@ -391,6 +408,11 @@ class Settings:
     def image_side(self) -> int:
         """`image_size` or, while that is unset, the backbone's default."""
         return self.image_size or default_image_size(self.backbone)
+
+    @property
+    def names_backbone(self) -> bool:
+        """Whether `backbone` is settled. Until then it reads as DINOv2, which a script gets."""
+        return not isinstance(self.backbone, _Unnamed)
 
     @property
     def uses_concepts(self) -> bool:
@@ -465,7 +487,7 @@ def with_defaults(
         brings_weights: Whether the user made the backbone, so that it may be untrained.
     """
     task = task_of(table)
-    settings = _or(settings, model=task.default_model)
+    settings = _or(filled_in(settings, backbone=str(settings.backbone)), model=task.default_model)
     _require_suited(settings, table)
     settled = task.settle(settings, table)
     if settings.epochs == 0 and not (settings.folds or choices.reads_text(settled.get("head"))):

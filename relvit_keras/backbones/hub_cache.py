@@ -1,5 +1,6 @@
 """A Hugging Face model's files. The hub is asked only for those that its cache lacks."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 from relvit_keras.errors import InputError
 from relvit_keras.files import read_json
 
+_log = logging.getLogger(__name__)
 PREFIX = "hf://"
+_WORTH_SAYING = 10**7  # Bytes.
 # A model has one of these. Each JSON file lists the shards that the weights are split into.
 _WEIGHTS = (
     "model.safetensors",
@@ -108,7 +111,10 @@ def _fetch(model: str, revision: str, *alternatives: str) -> Path | None:
             # The download itself would try a silent hub again and again, for minutes.
             with suppress(RemoteEntryNotFoundError):
                 url = hub.hf_hub_url(model, file, revision=revision)
-                hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+                found = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+                if (size := found.size or 0) >= _WORTH_SAYING:
+                    where = hub.constants.HF_HUB_CACHE
+                    _log.info(f"Downloading {size / 1e6:,.0f} MB of {model} to {where}, once.")
             with suppress(RemoteEntryNotFoundError):  # The cache remembers that.
                 return Path(hub.hf_hub_download(model, file, revision=revision))
     except Exception as error:  # It passes on its HTTP library's errors, which share no base.

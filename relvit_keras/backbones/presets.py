@@ -132,13 +132,15 @@ def _load(name: str, image_size: int, load_weights: bool, dtype: Any) -> Backbon
         name = sources.canonical(name)
 
     if name in sources.ARCHITECTURES and not load_weights:
-        from relvit_keras.backbones import hub
-
         with TemporaryDirectory() as folder:  # KerasHub converts only what is in a folder.
             Path(folder, "config.json").write_text(json.dumps(sources.ARCHITECTURES[name]))
-            return hub.load(name, Path(folder), image_size, False, dtype)
+            return _from_files(name, Path(folder), image_size, False, dtype)
+    return _from_files(
+        name, sources.local_copy(name, load_weights), image_size, load_weights, dtype
+    )
 
-    path = sources.local_copy(name, load_weights)
+
+def _from_files(name: str, path: Path, image_size: int, load_weights: bool, dtype: Any) -> Backbone:
     if path.is_file() and path.suffix == ".keras":
         return _saved_extractor(path, image_size, dtype)
     if path.is_file() and path.suffix in _PVT_FILES:

@@ -10,7 +10,7 @@ from relvit_keras.backbones import hub_cache
 from relvit_keras.errors import InputError
 from relvit_keras.files import read_json
 
-DEFAULT = "hf://facebook/dinov2-small"
+DINOV2 = "hf://facebook/dinov2-small"
 SIGLIP = "hf://google/siglip2-base-patch16-224"
 USUAL_SIZE = 224
 UNTRAINED = ("tiny", "tiny_cnn")
@@ -79,7 +79,8 @@ def _resnet(depth: int, channels: int) -> dict[str, Any]:
 
 # The `config.json` of each other model that is built untrained with no download.
 ARCHITECTURES = {
-    "hf://facebook/dinov2-small": _TRANSFORMER
+    SIGLIP: {"model_type": "siglip"},  # Its sizes are the defaults of `transformers`.
+    DINOV2: _TRANSFORMER
     | {
         "model_type": "dinov2",
         "image_size": 518,

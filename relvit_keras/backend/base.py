@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -23,6 +24,7 @@ PADDING = "padding"
 # `tf.data` passes on a reader's error only as text, inside one of its own.
 _FROM_TF_DATA = re.compile(r"^relvit_keras\.errors\.InputError: (.+)", re.MULTILINE)
 _MEMORY_FROM_TF_DATA = re.compile(r"^MemoryError: (.+)", re.MULTILINE)
+_AMPERE = 8  # The first GPUs with bfloat16.
 _descriptions: dict[str, "Described"] = {}
 
 Logs = dict[str, Any]
@@ -321,6 +323,16 @@ class OneDevice:
     def pads(self) -> bool:
         """Whether every batch must divide among the devices, even evaluation's last."""
         return False
+
+    def gpu_generation(self) -> int:
+        """The major number of the first GPU's compute capability, or 0 on a CPU."""
+        raise NotImplementedError
+
+    def is_faster_in_bfloat16(self) -> bool:
+        if generation := self.gpu_generation():
+            return generation >= _AMPERE
+        described = Path("/proc/cpuinfo")
+        return described.exists() and bool(re.search("(avx512|amx)_bf16", described.read_text()))
 
     def loss_divisor(self) -> int:
         """What Keras has divided a loss by, since it sums the replicas' gradients."""

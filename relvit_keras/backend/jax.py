@@ -132,6 +132,14 @@ class Devices(OneDevice):
     def pads(self) -> bool:
         return self.count() > 1
 
+    def gpu_generation(self) -> int:
+        major = str(getattr(jax.local_devices()[0], "compute_capability", 0)).partition(".")[0]
+        return int(major) if major.isdigit() else 0
+
+    def is_faster_in_bfloat16(self) -> bool:
+        """On a CPU, XLA multiplies in float32 whatever the processor has."""
+        return bool(self.gpu_generation()) and super().is_faster_in_bfloat16()
+
     def from_all_hosts(self, number: int) -> list[int]:
         if keras.distribution.distribution() and jax.process_count() > 1:
             return multihost_utils.process_allgather(np.int32(number)).tolist()

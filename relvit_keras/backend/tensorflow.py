@@ -127,6 +127,10 @@ class Devices(OneDevice):
     def count(self) -> int:
         return tf.distribute.get_strategy().num_replicas_in_sync
 
+    def gpu_generation(self) -> int:
+        gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+        return next(gpus, {}).get("compute_capability", [0])[0]
+
     def loss_divisor(self) -> int:
         return self.count()
 

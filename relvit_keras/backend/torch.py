@@ -109,7 +109,11 @@ def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
     return [_StepSeeds(seed)]
 
 
-Devices = base.OneDevice
+class Devices(base.OneDevice):
+    def gpu_generation(self) -> int:
+        return torch.cuda.get_device_capability(device)[0] if (device := _gpu()) else 0
+
+
 values_of = base.values_of
 outside_trace = nullcontext
 
@@ -146,9 +150,13 @@ def compiling_for_cpu() -> bool:
     return False
 
 
-def free_gpu_memory() -> float:
+def _gpu() -> str | None:
     device = os.environ.get("KERAS_TORCH_DEVICE", "cuda")
-    if not (device.startswith("cuda") and torch.cuda.is_available()):
+    return device if device.startswith("cuda") and torch.cuda.is_available() else None
+
+
+def free_gpu_memory() -> float:
+    if not (device := _gpu()):
         return math.inf
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

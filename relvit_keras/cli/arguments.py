@@ -137,8 +137,8 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         "--out",
         type=Path,
         metavar="RUN",
-        required=True,
-        help="The run folder to write. It must be new or empty.",
+        help="The run folder to write. It must be new or empty. (default: runs/NAME, after the "
+        "table's name)",
     )
     train.add_argument(
         "--resume",

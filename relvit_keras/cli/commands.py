@@ -56,19 +56,20 @@ def train(arguments: Namespace) -> Outcome:
     from relvit_keras.training.train import launch
 
     settings = from_flags(vars(arguments))
-    resumed = arguments.out if arguments.resume else None
+    out = arguments.out or Path("runs", Path(arguments.table).resolve().stem)
+    resumed = out if arguments.resume else None
     table = read_training_table(arguments.table, reading_options(arguments), settings.seed, resumed)
     options = {"parts": Parts(), "skip_bad_images": arguments.skip_bad_images}
-    if not launch(RunSpec.resolve(arguments.out, table, settings, arguments.resume, **options)):
+    if not launch(RunSpec.resolve(out, table, settings, arguments.resume, **options)):
         return Outcome({}, "The first host scores the run.")
-    run = load_run(arguments.out)
+    run = load_run(out)
     results = _without_classes(run.record_metrics())
     history = run.folder.read_history()
     if run.settings.folds:
         remark = text.regression(history[0], run.settings, results)
     else:
         remark = text.start(history, run.settings.head)
-    parts = text.scores(results), remark, f"The run is in {arguments.out}"
+    parts = text.scores(results), remark, f"The run is in {out}"
     return Outcome(results, "\n\n".join(filter(None, parts)))
 
 

@@ -12,7 +12,7 @@ from relvit_keras.choices import POOLINGS
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.layers.parts import as_tokens, max_pool
 from relvit_keras.models.backbone import Backbone
-from relvit_keras.models.wrapping import layer_at
+from relvit_keras.models.wrapping import in_policy, layer_at
 
 
 def has_class_token(backbone: keras.Model | None) -> bool:
@@ -44,19 +44,24 @@ class Embedder(keras.Model):
     """A task model's backbone and pooling as a model of their own, from pixels to (B, C).
 
     A model with no `pooling` needs `backbone_path`, and gets the mean of that backbone's tokens.
+    With a `policy`, the backbone computes in that, here alone.
     """
 
-    def __init__(self, task_model: Any, backbone_path: Sequence[int] = ()) -> None:
+    def __init__(
+        self, task_model: Any, backbone_path: Sequence[int] = (), policy: str | None = None
+    ) -> None:
         super().__init__(autocast=False)
+        self.policy = policy
         is_ours = isinstance(task_model, BaseModel)
         self.pooling = getattr(task_model, "pooling", None) if is_ours else None
         self.backbone = task_model.backbone if self.pooling else layer_at(task_model, backbone_path)
         self.built = True
 
     def call(self, images: Tensor) -> Tensor:
-        if self.pooling:
-            return ops.cast(pooled(self.backbone, self.pooling, images, False), "float32")
-        return self.pool(self.backbone(images, training=False))
+        with in_policy(self.backbone, self.policy):
+            if self.pooling:
+                return ops.cast(pooled(self.backbone, self.pooling, images, False), "float32")
+            return self.pool(self.backbone(images, training=False))
 
     def pool(self, output: Any) -> Tensor:
         """Of the backbone's output, as the task model asks for it."""
@@ -67,7 +72,8 @@ class Embedder(keras.Model):
         return features if len(features.shape) == 2 else ops.mean(as_tokens(features), axis=1)
 
     def get_config(self) -> dict[str, Any]:
-        return {"backbone": self.backbone.get_config(), "pooling": self.pooling}
+        with in_policy(self.backbone, self.policy):
+            return {"backbone": self.backbone.get_config(), "pooling": self.pooling}
 
 
 def embed_images(model: keras.Model, backbone_path: Sequence[int], images: Tensor) -> Tensor:

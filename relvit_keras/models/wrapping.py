@@ -14,6 +14,7 @@ import relvit_keras.metrics.streaming  # noqa: F401
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.internals import all_layers
+from relvit_keras.choices import DTYPES
 from relvit_keras.errors import InputError
 from relvit_keras.models.backbone import Backbone
 
@@ -289,26 +290,23 @@ def predict_rows(model: keras.Model, inputs: Any) -> Any:
     return keras.tree.map_structure(lambda x: x[:1], twice)
 
 
-def use_float32(model: keras.Model) -> list[tuple[keras.Layer, Any]]:
-    """Returns each changed layer, with the policy that it had."""
-    mixed = [
-        (layer, layer.dtype_policy)
-        for layer in all_layers(model)
-        if layer.dtype_policy.name.startswith("mixed_")
-    ]
-    for layer, _ in mixed:
-        layer.dtype_policy = "float32"
-    return mixed
+def use_policy(model: keras.Layer, policy: str) -> list[tuple[keras.Layer, Any]]:
+    """For the layers with float32 weights. Returns each changed one, with the policy it had."""
+    others = set(DTYPES) - {policy}
+    changed = [(x, x.dtype_policy) for x in all_layers(model) if x.dtype_policy.name in others]
+    for layer, _ in changed:
+        layer.dtype_policy = policy
+    return changed
 
 
 @contextmanager
-def in_float32(model: keras.Model) -> Iterator[None]:
-    changed = use_float32(model)
+def in_policy(model: keras.Layer, policy: str | None) -> Iterator[None]:
+    changed = use_policy(model, policy) if policy else []
     try:
         yield
     finally:
-        for layer, policy in changed:
-            layer.dtype_policy = policy
+        for layer, own in changed:
+            layer.dtype_policy = own
 
 
 def open_model(

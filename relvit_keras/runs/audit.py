@@ -46,7 +46,8 @@ def audit(run: "Run") -> list[dict[str, Any]]:
     run.require_unchanged(rows)
     classifier, size = _frozen_classifier(run)
     framing = str(run.settings.framing)
-    store = store_outputs(Embedder(classifier), table, size, table.splits, framing)
+    embedder = Embedder(classifier, policy=run.settings.features_dtype)
+    store = store_outputs(embedder, table, size, table.splits, framing)
     features = np.stack([store[row.image] for row in rows])
 
     targets, head = multi_hot(rows, run.labels), classifier.scorer
@@ -99,9 +100,9 @@ def _frozen_classifier(run: "Run") -> tuple[Any, int]:
         # As training built it, so that the probe's features are found in the cache.
         backbone = from_preset(name, size, settings.trainable_blocks)
     else:
-        _log.info(f"The run's backbone was not pretrained, so {sources.DEFAULT} takes its place.")
+        _log.info(f"The run's backbone was not pretrained, so {sources.DINOV2} takes its place.")
         size, pooling, head = sources.USUAL_SIZE, None, None
-        backbone = from_preset(sources.DEFAULT, size, 0)
+        backbone = from_preset(sources.DINOV2, size, 0)
     text = run.model.scorer.text.numpy() if reads_text(head) else None
     exclusive = settings.exclusive == "on"
     classifier = InteractionClassifier(

@@ -92,13 +92,13 @@ class Run:
 
         It computes in float32, however it trained, so that every backend and a server agree.
         """
-        from relvit_keras.models.wrapping import use_float32
+        from relvit_keras.models.wrapping import use_policy
 
         model, before = None, self.model_sha256
         while model is None or before != self.model_sha256:  # Training may replace the file.
             self.model_sha256, model = before, self.load_model()
             before = digest(str(self.folder.model))
-        use_float32(model)
+        use_policy(model, "float32")
         return model
 
     def predict(

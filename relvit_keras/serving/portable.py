@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from relvit_keras.errors import InputError
 from relvit_keras.files import write_json
-from relvit_keras.models.wrapping import in_float32
+from relvit_keras.models.wrapping import in_policy
 from relvit_keras.serving.checking import keras_reply, make_sample, refusal, require_close
 from relvit_keras.serving.protocol import FORMATS, Tensors
 from relvit_keras.serving.spec import ExportSpec
@@ -47,7 +47,7 @@ def write_version(model: keras.Model, spec: ExportSpec, path: Path) -> Tensors:
         return found | {"scores": tf.identity(spec.as_scores(found["logits"]))}
 
     path.mkdir()
-    with in_float32(model):
+    with in_policy(model, "float32"):
         expected = keras_reply(model, spec, sample)
         runtime.convert(predict, tensor_specs, path / described.file)
     _check(runtime, path / described.file, spec, sample.batch, expected)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from relvit_keras.errors import InputError, require_boolean
 from relvit_keras.language.encoder import QuestionEncoder
-from relvit_keras.models.wrapping import in_float32, is_own, own_classes, unwrapped
+from relvit_keras.models.wrapping import in_policy, is_own, own_classes, unwrapped
 from relvit_keras.saving import load_model
 from relvit_keras.serving.checking import keras_reply, make_sample
 from relvit_keras.serving.protocol import SAVEDMODEL, Tensors, require_installed, writer_of
@@ -122,7 +122,7 @@ def _on_tensorflow_cpu() -> bool:
 
 def _write_apart(model: keras.Model, spec: ExportSpec, path: Path) -> None:
     """In a fresh process, which runs on TensorFlow and sees no GPU."""
-    with in_float32(model):
+    with in_policy(model, "float32"):
         here = keras_reply(model, spec, make_sample(spec))["outputs"]
     file = path.with_name("model.keras")
     model.save(file)

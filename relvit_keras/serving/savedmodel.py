@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog, PredictLog
 
 from relvit_keras.errors import InputError, some_of
-from relvit_keras.models.wrapping import in_float32
+from relvit_keras.models.wrapping import in_policy
 from relvit_keras.serving.checking import keras_reply, make_sample, require_close
 from relvit_keras.serving.grpc import predict_request
 from relvit_keras.serving.images import decode_images
@@ -37,7 +37,7 @@ _NOT_SERVED = ("PyFunc", "EagerPyFunc", "Xla", "Cudnn")
 def write_version(model: keras.Model, spec: ExportSpec, path: Path) -> Tensors:
     """Write and check a SavedModel. Returns the model's reply to the sample."""
     sample = make_sample(spec)
-    with in_float32(model):
+    with in_policy(model, "float32"):
         expected = keras_reply(model, spec, sample)
         _save_graph(model, spec, path)
 

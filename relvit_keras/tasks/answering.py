@@ -65,6 +65,9 @@ class Answering(Task):
             "framing": self.choose_framing(settings.framing),
         }
 
+    def on_siglip(self, table: Table) -> dict[str, Any]:
+        return {"pooling": "class"}
+
     def choose_framing(self, framing: str | None) -> str:
         if framing == "crop":
             raise InputError("a question's image is never cropped, as that could change the answer")

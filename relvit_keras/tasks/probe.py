@@ -53,7 +53,7 @@ def fit_probe(
 ) -> None:
     """Set the head to a logistic regression, with the L2 penalty that suits the `val` rows."""
     table, head, title = _affordable(table, settings.seed), classifier.scorer, "Fitting the probe"
-    store = _features(Embedder(classifier), table, settings, tokens)
+    store = _features(classifier, table, settings, tokens)
     features = np.stack([store[row.image] for row in table.records])
     targets = multi_hot(table.records, classifier.labels)
     regression = Regression.of(head, features, targets, _pos_weight(classifier, settings))
@@ -83,7 +83,7 @@ class CrossValidation(NamedTuple):
 def cross_validate(classifier: Any, table: Table, settings: "Settings") -> CrossValidation:
     """Choose the head's penalty and any prompt on held-out rows, and fit it to `train`."""
     table, head = _affordable(table, settings.seed), classifier.scorer
-    rows, store = table.records, _features(Embedder(classifier), table, settings, None)
+    rows, store = table.records, _features(classifier, table, settings, None)
     features = np.stack([store[row.image] for row in rows])
     targets, pos_weight = multi_hot(rows, classifier.labels), _pos_weight(classifier, settings)
     splits = [_by_split(rows)]
@@ -141,8 +141,9 @@ def _by_split(rows: Sequence[Record]) -> Split:
     return np.flatnonzero(is_train), np.flatnonzero(~is_train)
 
 
-def _features(embedder: Embedder, table: Table, settings: "Settings", tokens: Store | None) -> Any:
+def _features(classifier: Any, table: Table, settings: "Settings", tokens: Store | None) -> Any:
     """By each image's path. Stored tokens have only the last blocks left to go through."""
+    embedder = Embedder(classifier, policy=settings.features_dtype)
     if tokens is None:
         return store_outputs(embedder, table, settings.image_side, None, str(settings.framing))
     images, embed = list({row.image: None for row in table.records}), in_full_batches(embedder)

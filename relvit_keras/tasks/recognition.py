@@ -77,6 +77,12 @@ class Recognition(Task):
             "framing": self.choose_framing(settings.framing),
         }
 
+    def on_siglip(self, table: Table) -> dict[str, Any]:
+        if len(table.labels) > 1 and all(row.labels for row in table.rows(TRAIN)):
+            return {}
+        # The text head's softmax can't say that an image has none of the labels.
+        return {"head": choose_head(table.labels, None, has_text=False), "pooling": "class"}
+
     def warnings(self, table: Table, unseen: Sequence[str]) -> list[str]:
         advice = (
             "only the text head, or for verb:object labels the factored one, can score such a label"

@@ -186,7 +186,7 @@ class StoredEmbeddings(Pixels):
         from relvit_keras.models.pooling import Embedder
         from relvit_keras.models.wrapping import unwrapped
 
-        embedder = Embedder(unwrapped(model))
+        embedder = Embedder(unwrapped(model), policy=self.settings.features_dtype)
         store = store_features(embedder, table, self.image_size, table.splits, framing=self.framing)
         return dict.fromkeys((TRAIN, VAL), store)
 
@@ -199,7 +199,8 @@ class StoredEmbeddings(Pixels):
     def for_rows(self, model: Any, table: Table) -> "StoredEmbeddings":
         from relvit_keras.models.pooling import Embedder
 
-        found = find_features(Embedder(model), table, self.image_size, table.splits, self.framing)
+        embedder = Embedder(model, policy=self.settings.features_dtype)
+        found = find_features(embedder, table, self.image_size, table.splits, self.framing)
         return replace(self, store=found)
 
 

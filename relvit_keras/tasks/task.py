@@ -64,6 +64,10 @@ class Task(ABC):
     def settle(self, settings: "Settings", table: Table) -> dict[str, Any]:
         """The values of the settings that depend on the task, given or not."""
 
+    @abstractmethod
+    def on_siglip(self, table: Table) -> dict[str, Any]:
+        """The settings that go with frozen SigLIP 2, where that is the default backbone."""
+
     def choose_framing(self, framing: str | None) -> str:
         framing = framing or FRAMING
         require_choice("framing", framing, FRAMINGS)

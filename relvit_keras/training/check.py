@@ -15,6 +15,7 @@ from relvit_keras.limits import require_dictionary_fits
 from relvit_keras.settings import Settings, with_defaults
 from relvit_keras.tasks.sources import source_of
 from relvit_keras.tasks.tables import table_warnings, task_of
+from relvit_keras.training.default_backbone import with_backbone
 
 
 def require_room(table: Table, settings: Settings, shape: tuple[int, int] | None) -> None:
@@ -56,9 +57,10 @@ def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any
             "warnings": table_warnings(table),
         }
         if not report["problems"]:
-            settings = with_defaults(settings, table)
-            report["warnings"] += task_of(table).cut_warnings(table, settings)
-            task_of(table).require_ready(table, settings)
+            run = with_defaults(with_backbone(settings, table), table)
+            report["warnings"] += task_of(table).cut_warnings(table, run)
+            task_of(table).require_ready(table, run)
+        # The dictionary's: with no backbone named, RelViT would have DINOv2.
         shape = token_shape(settings.backbone, settings.image_side)
     except InputError as error:
         report["problems"] += error.problems
@@ -80,10 +82,10 @@ def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any
             "bytes": _dictionary_bytes(concepts, shape, settings),
             "at_most": at_most,
         }
-        try:
-            require_room(table, settings, shape)
-        except InputError as error:
-            report["problems"] += error.problems
-        if not report["problems"]:
-            report |= source_of(settings).footprint(table, shape)
+        if not report["problems"] and (shape := token_shape(run.backbone, run.image_side)):
+            try:
+                require_room(table, run, shape)
+                report |= source_of(run).footprint(table, shape)
+            except InputError as error:
+                report["problems"] += error.problems
     return report

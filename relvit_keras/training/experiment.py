@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from relvit_keras import backend
+from relvit_keras.backbones.sources import SIGLIP
 from relvit_keras.backend.base import accumulated_parts, readers_errors
 from relvit_keras.data import pipeline
 from relvit_keras.data.cache import Store
@@ -21,7 +22,7 @@ from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.models import wrapping
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.batches import batches
-from relvit_keras.tasks.sources import source_of
+from relvit_keras.tasks.sources import StoredEmbeddings, source_of
 from relvit_keras.tasks.tables import task_of
 from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.distribution import distribute
@@ -204,7 +205,9 @@ class Experiment:
         return self._scope
 
     def _stores(self, model: keras.Model, jitter: bool, store_views: bool) -> dict[str, Store]:
-        """For each split that has one. This settles `stored_views`."""
+        """For each split that has one. This settles `stored_views` and `features_dtype`."""
+        if self._suits_bfloat16():
+            self._spec = self._spec.with_found(features_dtype="mixed_bfloat16")
         settings = self.settings
         source = source_of(settings, stays_frozen=store_views)
         frozen = list(wrapping.stored_input_makers(wrapping.unwrapped(model)).values())
@@ -224,6 +227,15 @@ class Experiment:
                 "script, batches(store_views=True)"
             )
         return stores
+
+    def _suits_bfloat16(self) -> bool:
+        """Only this backbone is known to score as well in it."""
+        settings = self.settings
+        is_open = not (self._spec.begun or settings.features_dtype or "dtype" in settings.given)
+        is_stored = settings.backbone == SIGLIP and isinstance(
+            source_of(settings), StoredEmbeddings
+        )
+        return is_open and is_stored and backend.devices.is_faster_in_bfloat16()
 
     def _restore_frozen_parts(self, parts: Iterable[keras.Layer]) -> None:
         """Their outputs are stored before `fit` restores the rest, and new ones may be others."""

@@ -1,6 +1,6 @@
 """Whether a run is cross-validated, or trains by epochs. This loads no backend."""
 
-from relvit_keras.backbones.sources import is_pretrained
+from relvit_keras.backbones.sources import SIGLIP, is_pretrained
 from relvit_keras.data.tables.records import Table
 from relvit_keras.errors import InputError
 from relvit_keras.settings import Settings, filled_in, names_with
@@ -22,7 +22,8 @@ def with_folds(settings: Settings, table: Table, needs_epochs: bool) -> Settings
     is_possible = not needs_epochs and task_of(table).can_cross_validate(table, settings)
     if (folds := given.get("folds")) is None:
         is_named = "backbone" in given and is_pretrained(settings.backbone)
-        if of_epochs or settings.recipe or not (is_possible and is_named):
+        is_usual = (is_named or settings.backbone == SIGLIP) and not (of_epochs or settings.recipe)
+        if not (is_usual and is_possible):
             return settings
         folds = 1 if has_own_val else _USUAL
     elif not folds:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from relvit_keras._version import __version__
 from relvit_keras.backbones.families import token_shape
+from relvit_keras.backbones.sources import SIGLIP
 from relvit_keras.data.examples import Epochs
 from relvit_keras.data.tables.checks import require_class_count
 from relvit_keras.data.tables.records import Table
@@ -30,6 +31,7 @@ from relvit_keras.tasks.tables import task_of
 from relvit_keras.training import init_from
 from relvit_keras.training.check import require_room
 from relvit_keras.training.checkpoint import TrainingState, read_training_state
+from relvit_keras.training.default_backbone import with_backbone
 from relvit_keras.training.folds import with_folds
 
 if TYPE_CHECKING:
@@ -306,6 +308,8 @@ def _as_trained_on(table: Table, settings: Settings) -> Table:
 def _with_defaults(
     given: Settings, table: Table, parts: Parts | None, begun: Manifest | None
 ) -> Settings:
+    if parts and not parts.needs_epochs and (not begun or begun.settings.backbone == SIGLIP):
+        given = with_backbone(given, table)
     settings = with_defaults(given, table, brings_weights=bool(parts and parts.brings_weights))
     if not begun or begun.settings.folds:
         settings = with_folds(settings, table, needs_epochs=not parts or parts.needs_epochs)

@@ -116,6 +116,22 @@ def shard(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
+def test_the_size_is_said_before_the_download_and_only_then(hub, monkeypatch, caplog):
+    padding = {"unused": np.zeros(3_000_000, np.float32)}
+    save_file(load_file(file := hub.folder / "model.safetensors") | padding, file)
+    download, said = huggingface_hub.hf_hub_download, {}
+
+    def noting(model, name, **options):
+        said[name] = caplog.text
+        return download(model, name, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", noting)
+    with caplog.at_level("INFO", "relvit_keras"):
+        weights(NAME), weights(NAME)
+    assert "Downloading 12 MB of someone/siglip" in said["model.safetensors"]
+    assert caplog.text.count("Downloading") == 1
+
+
 def test_a_cached_model_trains_with_the_hub_stalled_and_keeps_to_its_revision(
     hub, scenes, tmp_path
 ):
