@@ -330,8 +330,9 @@ class Settings:
         unset="4, or a fifth of the epochs if that is more, where it saves time and fits the disk",
         check=_require_pairs,
     )
-    dtype: str = setting(
-        "float32", "The Keras dtype policy. Mixed precision is meant for GPUs.",
+    dtype: str | None = setting(
+        None, "The Keras dtype policy. Mixed precision is meant for GPUs.",
+        unset="mixed_bfloat16 on a GPU that has it, and otherwise float32",
         choices=choices.DTYPES, init_from="by default", keeps_siglip=True,
     )
     features_dtype: str | None = setting(
@@ -504,6 +505,7 @@ def with_defaults(
     settings = _or(
         filled_in(settings, **settled),
         image_size=settings.image_side,
+        dtype="float32",
         aux="relvit" if can_guide and is_wanted else "none",
         epochs=min(max(5, math.ceil(choices.USUAL_UPDATES / steps)), 50),
         backbone_learning_rate=settled["learning_rate"] / slower,

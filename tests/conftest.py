@@ -18,6 +18,9 @@ if BACKEND == "jax":  # TensorFlow's XLA aborts on this flag.
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 # `make test` gives each process one core, where a library's waiting threads only take time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Else this process would take all of a GPU's memory from those that it starts.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(100_000)  # As in the commands.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

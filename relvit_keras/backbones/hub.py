@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from relvit_keras.backbones import sources, timm_vit
 from relvit_keras.backbones.families import FAMILIES, family_of
 from relvit_keras.backbones.family import Config, HubFamily
+from relvit_keras.backend.base import hide_gpus_from_tensorflow
 from relvit_keras.errors import InputError
 from relvit_keras.files import read_json
 from relvit_keras.models.backbone import Backbone
@@ -71,6 +72,7 @@ def text_encoder(name: str | os.PathLike[str], *, dtype: Any = None) -> TextEnco
             MiniLM is a BERT.
         dtype: A Keras dtype policy. By default, the global one.
     """
+    hide_gpus_from_tensorflow()  # KerasHub's tokenizer runs on it.
     name = os.fspath(name)
     path = sources.local_copy(name, with_weights=True, preprocessing=_TOKENIZER_FILES)
     if not path.is_dir() and not is_preset_name(name):

@@ -13,7 +13,9 @@ Each backend's module has the same names:
 - `outside_trace()`, a context in which new variables get their values at once.
 - `compiling_for_cpu()`, true while XLA is tracing for a CPU.
 - `depthwise_conv(x, kernel)`, channels last, with "same" padding.
-- `repeatable_draws(seed)`, the callbacks that let a resumed `fit` draw as an unbroken one would.
+- `move_towards(averages, weights, rate)`, a step of a moving average.
+- `repeatable_draws(seed, batches_done)`, the callbacks that let a resumed `fit` draw as an
+  unbroken one would.
 - `Devices`: see `base.OneDevice`.
 """
 
@@ -40,5 +42,6 @@ free_gpu_memory = _module.free_gpu_memory
 outside_trace = _module.outside_trace
 compiling_for_cpu = _module.compiling_for_cpu
 depthwise_conv = _module.depthwise_conv
+move_towards = _module.move_towards
 repeatable_draws = _module.repeatable_draws
 devices: OneDevice = _module.Devices()

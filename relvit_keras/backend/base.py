@@ -4,9 +4,10 @@ import hashlib
 import inspect
 import json
 import re
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -70,6 +71,15 @@ class CommonModel(keras.Model):
             for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
                 if isinstance(callback, FitWatcher):
                     callback._before_fit(self, given.get("x"), until_the_end)
+            if _can_run_ahead(given):
+                given["callbacks"] = _RunningAhead(
+                    given["callbacks"],
+                    add_history=True,
+                    model=self,
+                    verbose=0,
+                    epochs=given.get("epochs", 1),
+                    steps=given["steps_per_epoch"],
+                )
             with readers_errors():
                 return super().fit(*bound.args[1:], **bound.kwargs)
 
@@ -248,10 +258,35 @@ class Deferrable(keras.metrics.Metric):
 
 
 class FitWatcher(keras.callbacks.Callback):
-    """A callback that needs more of `fit` than Keras tells. Only a `BaseModel` tells it."""
+    """A callback that needs more of `fit` than Keras tells. Only a `BaseModel` tells it.
+
+    A training batch's logs may come to it as tensors, which the device may not have computed yet.
+    """
 
     def _before_fit(self, model: keras.Model, x: Any, until_the_end: ExitStack) -> None:
         """Comes before anything is built. The stack is closed even after an exception."""
+
+
+class _RunningAhead(keras.callbacks.CallbackList):
+    """Keras's own turns each step's logs into floats, so the next step waits for the device."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        for callback in self.callbacks:
+            callback.on_train_batch_end(batch, logs)
+
+
+def _can_run_ahead(fit: Mapping[str, Any]) -> bool:
+    """Whether `fit`'s arguments have a watcher, and nothing else that reads a step's logs."""
+    if not isinstance(callbacks := fit["callbacks"], list):
+        return False
+    others = [one for one in callbacks if not isinstance(one, FitWatcher)]
+    reads_logs = any(
+        getattr(getattr(one, name), "__func__", None) is not getattr(keras.callbacks.Callback, name)
+        for one in others
+        for name in ("on_batch_end", "on_train_batch_end")
+    )
+    is_quiet = fit.get("verbose") == 0 and bool(fit.get("steps_per_epoch"))
+    return is_quiet and others != callbacks and not reads_logs
 
 
 @contextmanager
@@ -360,13 +395,25 @@ def as_train_step(step: Callable[[Any, Any], Logs]) -> Callable[..., Any]:
     return train_step
 
 
-def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
+def repeatable_draws(seed: int, batches_done: int) -> list[keras.callbacks.Callback]:
     """None: every draw comes from a seed generator, which a checkpoint holds."""
     return []
 
 
+def hide_gpus_from_tensorflow() -> None:
+    """On another backend it only reads files, and would claim all of the GPU's memory."""
+    if keras.backend.backend() != "tensorflow" and (tf := sys.modules.get("tensorflow")):
+        with suppress(RuntimeError):  # Too late: the user's own code has started it.
+            tf.config.set_visible_devices([], "GPU")
+
+
 def values_of(variable: keras.Variable) -> Any:
     return variable.numpy()
+
+
+def move_towards(averages: Weights, weights: Weights, rate: Tensor) -> None:
+    for average, weight in zip(averages, weights, strict=True):
+        average.assign_add(ops.cast(rate, average.dtype) * ops.subtract(weight, average))
 
 
 def depthwise_conv(x: Tensor, kernel: Tensor) -> Tensor:

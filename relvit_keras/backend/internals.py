@@ -12,6 +12,14 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def avoid_cudnn_attention(model: keras.Layer) -> None:
+    """On JAX. Its backward pass rejects an odd count of tokens, and Keras logs each traceback."""
+    if keras.backend.backend() == "jax":
+        for layer in all_layers(model):
+            if isinstance(layer, keras.layers.MultiHeadAttention):
+                layer._flash_attention = False
+
+
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:
     """The weights that `layer` itself made to be changed without a gradient."""
     return layer._non_trainable_variables

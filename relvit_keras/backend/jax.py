@@ -157,6 +157,7 @@ class Devices(OneDevice):
 outside_trace = nullcontext
 values_of = base.values_of
 depthwise_conv = base.depthwise_conv
+move_towards = base.move_towards
 repeatable_draws = base.repeatable_draws
 
 

@@ -148,6 +148,7 @@ class Devices(OneDevice):
 
 outside_trace = tf.init_scope
 depthwise_conv = base.depthwise_conv
+move_towards = base.move_towards
 repeatable_draws = base.repeatable_draws
 
 

@@ -94,19 +94,20 @@ def _joined(results: list[Any]) -> Any:
 class _StepSeeds(keras.callbacks.Callback):
     """Keras's dropout draws from PyTorch's own generator, which no checkpoint holds."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, batches_done: int) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed, self._batches_done = seed, batches_done
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._first, self._batches_done = epoch * self.params["steps"] + self._batches_done, 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # Of batches: `iterations` itself counts updates, and stands still while they accumulate.
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        step = int(optimizer._iterations.numpy())
+        step = self._first + batch
         torch.manual_seed(int(np.random.SeedSequence((self._seed, step)).generate_state(1)[0]))
 
 
-def repeatable_draws(seed: int) -> list[keras.callbacks.Callback]:
-    return [_StepSeeds(seed)]
+def repeatable_draws(seed: int, batches_done: int) -> list[keras.callbacks.Callback]:
+    return [_StepSeeds(seed, batches_done)]
 
 
 class Devices(base.OneDevice):
@@ -144,6 +145,15 @@ def write_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
 def add_to_rows(variable: keras.Variable, indices: Tensor, rows: Tensor) -> None:
     with torch.no_grad():
         variable.value.index_add_(0, indices.long(), rows)
+
+
+def move_towards(averages: Weights, weights: Weights, rate: Tensor) -> None:
+    """In a few kernels, however many weights there are."""
+    with torch.no_grad():
+        own = [average.value for average in averages]
+        gaps = torch._foreach_sub([weight.value for weight in weights], own)
+        torch._foreach_mul_(gaps, rate)
+        torch._foreach_add_(own, gaps)
 
 
 def compiling_for_cpu() -> bool:

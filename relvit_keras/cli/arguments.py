@@ -13,7 +13,7 @@ from relvit_keras.data.tables.sheets import UNCERTAIN, UNLABELLED
 from relvit_keras.datasets.scorer import SCORERS, scorer_of
 from relvit_keras.declaration import add_flag, flag_of
 from relvit_keras.errors import InputError
-from relvit_keras.serving.protocol import FORMATS, SAVEDMODEL
+from relvit_keras.serving.protocol import FORMATS, QUANTIZATIONS, SAVEDMODEL
 from relvit_keras.settings import DECLARED, FIELDS, names_with
 
 _FLAGS = [name for name, declared in DECLARED.items() if declared.help]
@@ -351,6 +351,12 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         default=SAVEDMODEL,
         help="The kind of export. savedmodel is for TF Serving. onnx and litert write one file "
         "that takes pixels, by default in exports/. (default: savedmodel)",
+    )
+    export.add_argument(
+        "--quantize",
+        choices=QUANTIZATIONS,
+        help="With --format onnx, store most weights in 8 bits, which is faster on a CPU. The "
+        "export is refused if that lowers its score on a sample of the run's rows.",
     )
     _add_labels(export)
     export.add_argument(

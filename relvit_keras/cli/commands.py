@@ -182,12 +182,19 @@ def export(arguments: Namespace) -> Outcome:
     run = load_run(arguments.run)
     if not arguments.to:
         require_successor(run, folder, format)
-    options = {option: getattr(arguments, option) for option in ("top", "labels", "move_labels")}
+    options = {x: getattr(arguments, x) for x in ("top", "labels", "move_labels", "quantize")}
     path = run.export(folder, format=format, **options)
     name = folder.resolve().name
     result = {"path": str(path), "name": name, "version": int(path.name)}
     lines = [f"Version {path.name} of {name} is in {path}"]
-    if ask := read_json(path / FORMATS[format].card).get("ask"):
+    card = read_json(path / FORMATS[format].card)
+    if found := card.get("quantization"):
+        result["quantization"] = found
+        lines.append(
+            f"On {found['rows']:,} of the run's rows, its {run.task.metric_title} is "
+            f"{found['score']:.1f}, and {found['float32_score']:.1f} in float32."
+        )
+    if ask := card.get("ask"):
         result["agreement"] = ask["agreement"]
         lines.append(text.agreement(ask["agreement"]))
     return Outcome(result, "\n".join(lines))

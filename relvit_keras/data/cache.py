@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from relvit_keras.choices import FRAMING
+from relvit_keras.choices import DTYPES, FRAMING
 from relvit_keras.data.array_cache import ArrayCache
 from relvit_keras.data.image_set import ImageSet
 from relvit_keras.data.images import digests, in_threads, prepare_image
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     import keras
 
 _FORMAT_VERSION = 2  # Raise it with any change to the pixels that a file gives.
-BATCH_SIZE = 32
+_CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 8, 64
 _ONLY_NAMES = (
     "name", "source", "shared_object_id", "inbound_nodes", "input_layers", "output_layers",
 )  # fmt: skip
@@ -173,24 +174,41 @@ def fill(
         with images.open(path := of_one_image[0][0]) as picture:
             return [store.look.pixels(picture, store.contents[path]) for _, store in of_one_image]
 
-    with cache.writing():
+    def read(keys: Sequence[bytes]) -> list[NDArray[Any]]:
+        by_image = [list(own) for _, own in groupby((wanted[k] for k in keys), itemgetter(0))]
+        return [one for own in in_threads(seen, by_image) for one in own]
+
+    def write(keys: Sequence[bytes], outputs: NDArray[Any]) -> None:
+        for key, output in zip(keys, outputs, strict=True):
+            cache.put(key, output)
+
+    with cache.writing(), ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         lacking = cache.lacking(dict.fromkeys(lacking))  # Another job may have stored some since.
         lacking.sort(key=lambda key: wanted[key][0])
-        for start in progress(range(0, len(lacking), BATCH_SIZE), title):
-            keys = lacking[start : start + BATCH_SIZE]
-            by_image = [list(own) for _, own in groupby((wanted[k] for k in keys), itemgetter(0))]
-            outputs = predict([one for own in in_threads(seen, by_image) for one in own])
-            if not start:
+        size = batch_size()
+        batches = [lacking[start : start + size] for start in range(0, len(lacking), size)]
+        # While the model computes one batch, the next is decoded and the last is written.
+        coming, written = reader.submit(read, batches[0] if batches else []), None
+        for number, keys in enumerate(progress(batches, title), 1):
+            pixels = coming.result()
+            if number < len(batches):
+                coming = reader.submit(read, batches[number])
+            outputs = predict(pixels)
+            if written:
+                written.result()
+            else:
                 cache.require_room(len(lacking) * outputs[0].nbytes, is_optional)
-            for key, output in zip(keys, outputs, strict=True):
-                cache.put(key, output)
+            written = writer.submit(write, keys, outputs)
+        if written:
+            written.result()
 
 
 def _plain_config(model: "keras.Model") -> Any:
     """What shapes the output besides the weights, without the layers' generated names."""
 
     def plain(config: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in config.items() if key not in _ONLY_NAMES}
+        is_policy = config.get("name") in DTYPES
+        return {key: x for key, x in config.items() if is_policy or key not in _ONLY_NAMES}
 
     return json.loads(json.dumps(model.get_config(), default=str), object_hook=plain)
 
@@ -202,14 +220,21 @@ def weights_digest(weights: Iterable["keras.Variable"], prefix: bytes = b"") -> 
     return digest.digest()
 
 
-def in_full_batches(model: "keras.Model") -> Callable[[Sequence[NDArray[Any]]], NDArray[Any]]:
-    """Predicts for up to `BATCH_SIZE` rows. With one shape, no row's output depends on the rest."""
+def batch_size() -> int:
+    """A CPU is no faster with more rows, and takes more memory."""
     from relvit_keras import backend
 
-    predict = backend.devices.local_predictor(model)
+    return _GPU_BATCH_SIZE if backend.devices.gpu_generation() else _CPU_BATCH_SIZE
+
+
+def in_full_batches(model: "keras.Model") -> Callable[[Sequence[NDArray[Any]]], NDArray[Any]]:
+    """Predicts for up to `batch_size` rows. With one shape, no row's output depends on the rest."""
+    from relvit_keras import backend
+
+    predict, size = backend.devices.local_predictor(model), batch_size()
 
     def outputs(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        batch = np.resize(np.asarray(rows, np.float32), (BATCH_SIZE, *rows[0].shape))
+        batch = np.resize(np.asarray(rows, np.float32), (size, *rows[0].shape))
         return np.asarray(predict(batch), np.float32)[: len(rows)]
 
     return outputs

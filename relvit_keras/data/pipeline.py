@@ -3,16 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.backend import devices
-from relvit_keras.backend.base import PADDING, Described, described
+from relvit_keras.backend.base import PADDING, Described, described, hide_gpus_from_tensorflow
 from relvit_keras.data.examples import TARGET, Epochs, Examples, Reader
 from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import InputError
@@ -24,13 +22,6 @@ except ImportError as error:
         "batches() reads through tf.data: pip install tensorflow. Without it, feed fit() from "
         "your own loader, with make_views() and prepare_image()"
     ) from error
-
-
-def hide_gpus_from_tensorflow() -> None:
-    """On another backend it only reads files, and would claim all of the GPU's memory."""
-    if keras.backend.backend() != "tensorflow":
-        with suppress(RuntimeError):  # Too late: the user's own code has started it.
-            tf.config.set_visible_devices([], "GPU")
 
 
 def require_equal_parts(batch_size: int, accumulate: int) -> None:
@@ -58,6 +49,7 @@ def stream(
     balance: bool,
     accumulate: int,
     epochs: Sequence[int] | None,
+    as_floats: bool,
 ) -> tf.data.Dataset:
     """`batches` explains the arguments."""
     hide_gpus_from_tensorflow()
@@ -74,11 +66,13 @@ def stream(
         done = min(epochs.batches_done, len(keys) // len(epochs) - 1)
         keys = keys.skip(done).concatenate(keys.take(done))
     pads = not training and devices.pads() and len(rows) % devices.count() > 0
-    batches = _read_batches(keys, read, devices.count() if pads else 1)
+    batches = _read_batches(keys, read, devices.count() if pads else 1, as_floats)
     return described(batches, Described(list(examples.table.labels), examples.framing))
 
 
-def _read_batches(keys: tf.data.Dataset, read: Reader, multiple: int) -> tf.data.Dataset:
+def _read_batches(
+    keys: tf.data.Dataset, read: Reader, multiple: int, as_floats: bool
+) -> tf.data.Dataset:
     """This process's part of each batch, which is first padded to a `multiple` of rows."""
     first = read(0, 0, 0)
     shards, process = devices.shards(), devices.process()
@@ -99,7 +93,7 @@ def _read_batches(keys: tf.data.Dataset, read: Reader, multiple: int) -> tf.data
             name: tf.ensure_shape(tensor, (batch.shape[0], *array.shape))
             for tensor, (name, array) in zip(tensors, first.items(), strict=True)
         }
-        for name in inputs.keys() & {"image", "views"}:  # As bytes they were cheaper to copy.
+        for name in inputs.keys() & {"image", "views"} if as_floats else ():
             inputs[name] = tf.cast(inputs[name], tf.float32)
         if multiple > 1:  # In a shape, which a compiled step can read.
             inputs[PADDING] = tf.zeros((tf.shape(batch)[0], 1 + spare), tf.bool)

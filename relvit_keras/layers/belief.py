@@ -85,12 +85,13 @@ def propagate(log_unary: Tensor, pairwise: Tensor, iterations: int) -> Tensor:
         messages = _log_add(*_split_choice(cavity, scores))
         belief = log_unary + ops.sum(messages, axis=2)
         cavity = belief[:, None] - ops.swapaxes(messages, 1, 2)
-    return ops.softmax(ops.transpose(belief), axis=-1)
+    return ops.softmax(_reversed(belief, rank), axis=-1)
 
 
 def _reversed(matrices: Tensor, rank: int) -> Tensor:
     """With `rank` axes, in the opposite order."""
-    return ops.transpose(matrices[(None,) * (rank - len(matrices.shape)) + (...,)])
+    padded = matrices[(None,) * (rank - len(matrices.shape)) + (...,)]
+    return ops.transpose(padded, list(reversed(range(rank))))
 
 
 def _split_choice(logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

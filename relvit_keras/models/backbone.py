@@ -8,7 +8,7 @@ from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.fine_tuning import mark_backbone
-from relvit_keras.backend.internals import all_layers
+from relvit_keras.backend.internals import all_layers, avoid_cudnn_attention
 from relvit_keras.errors import InputError
 from relvit_keras.files import without_folders
 from relvit_keras.layers.parts import as_tokens
@@ -60,6 +60,7 @@ class Backbone(keras.Model):
         if not self.extractor.built:
             self.extractor(keras.KerasTensor((None, *input_shape[1:])))
         mark_backbone(self.weights)
+        avoid_cudnn_attention(self.extractor)
 
     def call(
         self, images: Tensor, with_class_token: bool = False, training: bool | None = None

@@ -316,8 +316,8 @@ class RelViT(backend.BaseModel):
             if momentum == PROJECTIONS["mlp"].momentum:
                 momentum = self._schedule.momentum()
         rate = ops.cast(updated, "float32") * (1 - momentum)
-        for weight, average in teacher.pairs(self.auxiliary.student_weights(self._backbone())):
-            average.assign_add(ops.cast(rate, average.dtype) * ops.subtract(weight, average))
+        pairs = teacher.pairs(self.auxiliary.student_weights(self._backbone()))
+        backend.move_towards([average for _, average in pairs], [x for x, _ in pairs], rate)
 
     # Its parts, in the order in which a step meets them.
 

@@ -328,6 +328,13 @@ def is_own(value: Any) -> bool:
     return value.__module__.split(".")[0] not in ("keras", "keras_hub", "relvit_keras")
 
 
+def takes_bytes(model: keras.Model) -> bool:
+    """Whether nothing but a `Backbone`, which casts them, sees the pixels."""
+    task_model = unwrapped(model)
+    is_ours = isinstance(task_model, backend.BaseModel) and not own_classes(model)
+    return is_ours and isinstance(task_model.backbone, Backbone)
+
+
 def own_classes(model: keras.Model) -> dict[str, type]:
     """The user's classes among the model's layers, by the names that a file has for them."""
     classes = filter(is_own, map(type, all_layers(model)))

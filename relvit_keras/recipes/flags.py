@@ -77,7 +77,8 @@ class Flags(ArgumentParser):
             "the last epoch is kept.",
             float,
         )
-        add_settings(self, "epochs", "batch_size", "accumulate", "learning_rate", "dtype", "seed")
+        add_settings(self, "epochs", "batch_size", "accumulate", "learning_rate", "seed")
+        add_settings(self, "dtype", dtype=defaults.get("dtype", "float32"))
         add_settings(self, *names_with(resume="free"))
 
     def switch(self, flag: str, summary: str) -> None:

@@ -8,6 +8,7 @@ from relvit_keras.runs.calibration import is_calibrated
 from relvit_keras.runs.familiar import read_familiarity
 from relvit_keras.runs.origin import origin_of
 from relvit_keras.runs.parser import measure_agreement, parser_if_possible
+from relvit_keras.runs.quantization import quantizer
 from relvit_keras.serving.protocol import SAVEDMODEL
 from relvit_keras.serving.publishing import publish, require_publishable
 from relvit_keras.serving.spec import ExportSpec, make_spec
@@ -19,9 +20,12 @@ if TYPE_CHECKING:
 _ON_THE_CARD = ("map", "protocol", "top1", "accuracy", "interval", "top1_interval", "rows", "folds")
 
 
-def export(run: "Run", folder: Path, top: int, format: str, move_labels: bool) -> Path:
+def export(
+    run: "Run", folder: Path, top: int, format: str, move_labels: bool, quantize: str | None
+) -> Path:
     # Before the model loads, and a parser is fitted.
     require_publishable(folder, format, run.labels, move_labels)
+    finish = None if quantize is None else quantizer(run, format, quantize)
     model, offsets = run.model, run.offsets()
     spec = make_spec(
         model,
@@ -45,7 +49,7 @@ def export(run: "Run", folder: Path, top: int, format: str, move_labels: bool) -
         spec = replace(spec, offsets=offsets.tolist())
     if format == SAVEDMODEL and spec.encoder and spec.encoder.num_layers:
         spec = _with_parser(spec, run)
-    return publish(model, spec, folder)
+    return publish(model, spec, folder, finish)
 
 
 def _with_parser(spec: ExportSpec, run: "Run") -> ExportSpec:

@@ -219,6 +219,7 @@ class Run:
         top: int = 5,
         labels: Iterable[str] | None = None,
         move_labels: bool = False,
+        quantize: str | None = None,
     ) -> Path:
         """Export the model as the next version in `folder`, and return that version's folder.
 
@@ -231,10 +232,12 @@ class Run:
             top: How many of the best labels a SavedModel's reply holds.
             labels: As for `predict`.
             move_labels: Allow the new version to move or drop a label of the last one.
+            quantize: `"int8"` makes an ONNX export smaller and faster. It is refused unless it
+                scores as the float32 one does on a sample of the run's rows.
         """
         from relvit_keras.runs.exporting import export
 
-        return export(self.with_labels(labels), Path(folder), top, format, move_labels)
+        return export(self.with_labels(labels), Path(folder), top, format, move_labels, quantize)
 
     def audit(self) -> list[dict[str, Any]]:
         """List the rows whose labels are most likely wrong, and near-duplicates across splits.

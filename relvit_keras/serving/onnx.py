@@ -1,5 +1,6 @@
 """ONNX: written by tf2onnx, and run by ONNX Runtime."""
 
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
+from onnxruntime import quantization
 from tf2onnx import optimizer, tf_loader, tfonnx
 
+from relvit_keras.errors import InputError
 from relvit_keras.serving.checking import refusal
 from relvit_keras.serving.protocol import Tensors
 from relvit_keras.serving.tracing import GraphTensors, trace
@@ -17,6 +20,7 @@ from relvit_keras.serving.tracing import GraphTensors, trace
 NAME = "ONNX Runtime"
 BATCH_SIZE = None
 _OPSET = 18
+_LEAST_QUANTIZED = 16  # Inputs of a product.
 # Not `TransposeOptimizer`, which scrambles a map of 1 x 1. ONNX Runtime has its own.
 _OPTIMIZERS = {
     "constants": optimizer.ConstFoldOptimizer,
@@ -43,6 +47,27 @@ def convert(
     for tensor in (*model.graph.input, *model.graph.output):
         tensor.type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.save(model, file)
+
+
+def quantize(file: Path) -> None:
+    """In place: each dense layer gets int8 weights, and scales its input as it runs.
+
+    An MLP's second product stays as it is. Its input has outliers that eight bits can't span.
+    """
+    model = onnx.load(file)
+    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
+    names = []
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and len(shape := shapes.get(node.input[1], ())) == 2:
+            inputs, outputs = shape
+            names += [node.name] * (_LEAST_QUANTIZED <= inputs < 2 * outputs)
+    if not names:
+        raise InputError("nothing was exported: this model has no large product to quantise")
+    logging.disable(logging.WARNING)  # It advises steps that gain nothing here.
+    try:
+        quantization.quantize_dynamic(model, file, ["MatMul"], True, nodes_to_quantize=names)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def load(file: Path, threads: int | None = None) -> Callable[[Tensors], Tensors]:

@@ -34,6 +34,7 @@ class Format:
     packages: dict[str, str]
 
 
+QUANTIZATIONS = ("int8",)
 FORMATS = {
     SAVEDMODEL: Format(
         "SavedModel",

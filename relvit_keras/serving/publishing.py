@@ -1,8 +1,7 @@
 """A Keras model as the next numbered export in a folder, by a fresh process where need be."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +101,20 @@ def require_publishable(
         require_same_places(folder, format, labels)
 
 
-def publish(model: keras.Model, spec: ExportSpec, folder: Path) -> Path:
-    """Call `require_publishable` first."""
-    write = writer_of(spec.format) if _on_tensorflow_cpu() else _write_apart
-    path = add_version(folder, partial(write, model, spec), spec.format)
+def publish(
+    model: keras.Model,
+    spec: ExportSpec,
+    folder: Path,
+    finish: Callable[[Path], None] | None = None,
+) -> Path:
+    """Call `require_publishable` first. `finish` may change the version, or refuse it."""
+
+    def write(draft: Path) -> None:
+        (writer_of(spec.format) if _on_tensorflow_cpu() else _write_apart)(model, spec, draft)
+        if finish:
+            finish(draft)
+
+    path = add_version(folder, write, spec.format)
     if spec.format == SAVEDMODEL:
         enlist(folder)
     return path

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relvit_keras import backbones, limits
 from relvit_keras.choices import MAX_CONCEPTS, PARSER
@@ -235,6 +236,10 @@ class Answering(Task):
     ) -> dict[str, Any]:
         blind = None if run.manifest.packed else BlindGuesser(run.rows.rows(TRAIN))
         return summarize_answers(rows, self.best_labels(run, rows, source, title), blind)
+
+    def headline(self, rows: Sequence[Record], labels: Sequence[str], ranks: NDArray[Any]) -> float:
+        pairs = zip(rows, ranks.argmax(axis=1), strict=True)
+        return 100 * float(np.mean([row.credit.get(labels[best], 0) for row, best in pairs]))
 
 
 def anchored(parser: str) -> str:

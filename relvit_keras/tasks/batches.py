@@ -39,6 +39,7 @@ def batches(
     accumulate: int = 1,
     seed: int = 0,
     epochs: Sequence[int] | None = None,
+    as_floats: bool = True,
 ) -> "tf.data.Dataset":
     """Stream one split of a table as a `tf.data.Dataset`, which `fit` accepts on any backend.
 
@@ -76,6 +77,8 @@ def batches(
             the epoch.
         epochs: Stream just these epochs, end to end, to repeat or resume a run exactly. Tell
             `fit` that `steps_per_epoch=len(dataset) // len(epochs)`.
+        as_floats: False leaves augmented pixels as bytes, which are quicker to copy to a GPU. A
+            backbone from `from_preset` takes either.
     """
     from relvit_keras.data.pipeline import require_equal_parts, stream
 
@@ -106,4 +109,5 @@ def batches(
         balance=balance,
         accumulate=accumulate,
         epochs=epochs,
+        as_floats=as_floats,
     )

@@ -14,7 +14,7 @@ from keras import ops
 from numpy.typing import NDArray
 
 from relvit_keras.choices import reads_text
-from relvit_keras.data.cache import BATCH_SIZE, Store, in_full_batches, store_outputs
+from relvit_keras.data.cache import Store, batch_size, in_full_batches, store_outputs
 from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
 from relvit_keras.data.tables.splits import folds_of
 from relvit_keras.errors import InputError
@@ -147,8 +147,8 @@ def _features(classifier: Any, table: Table, settings: "Settings", tokens: Store
     if tokens is None:
         return store_outputs(embedder, table, settings.image_side, None, str(settings.framing))
     images, embed = list({row.image: None for row in table.records}), in_full_batches(embedder)
-    starts = progress(range(0, len(images), BATCH_SIZE), "Pooling features")
-    parts = [embed([tokens[one] for one in images[n : n + BATCH_SIZE]]) for n in starts]
+    starts = progress(range(0, len(images), size := batch_size()), "Pooling features")
+    parts = [embed([tokens[one] for one in images[n : n + size]]) for n in starts]
     return dict(zip(images, np.concatenate(parts), strict=True))
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relvit_keras.backbones.siglip import has_text_tower
 from relvit_keras.backbones.sources import is_pretrained
@@ -246,6 +247,11 @@ class Recognition(Task):
         if curve := bias_curve(targets, ranks, np.isin(run.labels, list(trained))):
             scores["zero_shot"] = zero_shot_scores(curve)
         return scores
+
+    def headline(self, rows: Sequence[Record], labels: Sequence[str], ranks: NDArray[Any]) -> float:
+        from relvit_keras.metrics.exact import mean_average_precision
+
+        return mean_average_precision(multi_hot(rows, labels), ranks)
 
     def require_new_labels(self, model: Any, labels: Sequence[str]) -> None:
         if not self._is_ours(model):

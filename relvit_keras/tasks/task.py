@@ -228,6 +228,10 @@ class Task(ABC):
     ) -> dict[str, Any]:
         """One split's scores."""
 
+    @abstractmethod
+    def headline(self, rows: Sequence[Record], labels: Sequence[str], ranks: NDArray[Any]) -> float:
+        """`metric` alone, from each row's outputs for these labels."""
+
     # Serving.
 
     def require_new_labels(self, model: Any, labels: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from relvit_keras.backbones.presets import freeze, from_preset
-from relvit_keras.backend import BaseModel
+from relvit_keras.backend import BaseModel, devices
 from relvit_keras.backend.fine_tuning import fine_tuning_optimizer
 from relvit_keras.backend.internals import all_layers
 from relvit_keras.choices import JIT
@@ -23,6 +23,17 @@ from relvit_keras.training.own_model import DEFAULT_MARK
 from relvit_keras.training.spec import RunSpec
 
 _log = logging.getLogger(__name__)
+
+
+def for_this_device(spec: RunSpec) -> RunSpec:
+    """On a GPU that has bfloat16, a new model of this package's trains in mixed precision."""
+    settings = spec.settings
+    has_policy = spec.parts.brings_weights or settings.init_from or "dtype" in settings.given
+    # A frozen classifier takes no step, and `features_dtype` is for its features.
+    if spec.begun or has_policy or settings.folds or settings.backbone.endswith(".keras"):
+        return spec
+    is_suited = devices.gpu_generation() and devices.is_faster_in_bfloat16()
+    return spec.with_found(dtype="mixed_bfloat16") if is_suited else spec
 
 
 def build_model(spec: RunSpec, steps: int) -> keras.Model:

@@ -12,7 +12,7 @@ import numpy as np
 
 from relvit_keras import backend
 from relvit_keras.backbones.sources import SIGLIP
-from relvit_keras.backend.base import accumulated_parts, readers_errors
+from relvit_keras.backend.base import accumulated_parts, hide_gpus_from_tensorflow, readers_errors
 from relvit_keras.data import pipeline
 from relvit_keras.data.cache import Store
 from relvit_keras.data.tables.records import TRAIN, VAL, Table
@@ -87,7 +87,7 @@ class Experiment:
     def __enter__(self) -> Self:
         if self._scope:  # A notebook's cell is run again, and the folder has gone further.
             self._spec = self._resolve()
-        pipeline.hide_gpus_from_tensorflow()
+        hide_gpus_from_tensorflow()
         with ExitStack() as scope:
             if self.settings.distribute:
                 self.is_first = scope.enter_context(distribute())
@@ -166,6 +166,7 @@ class Experiment:
             jitter=jitter,
             skip=settings.skipped_augmentations,
             epochs=self._spec.epochs or [0],  # Keras looks at a batch even if it trains on none.
+            as_floats=not (store_views and wrapping.takes_bytes(model)),
             **shared,
         )
         val = batches(table, VAL, features=stores.get(VAL), **shared) if table.val_split else None
@@ -186,13 +187,14 @@ class Experiment:
             os.makedirs(spec.folder.path, exist_ok=True)
         recorder = RunRecorder.following(lambda: self._spec, self._started, own)
         scope.enter_context(recorder)
+        draws = backend.repeatable_draws(self.settings.seed, spec.epochs.batches_done)
         return {
             "initial_epoch": spec.epochs.start,
             "epochs": self.settings.epochs,
             "steps_per_epoch": self.steps_per_epoch,
             "shuffle": False,  # The batches shuffle themselves.
             # The recorder comes last, so that it saves what the others changed or logged.
-            "callbacks": [*own, *backend.repeatable_draws(self.settings.seed), recorder],
+            "callbacks": [*own, *draws, recorder],
             "verbose": 0,
         }
 

@@ -148,7 +148,7 @@ def inherit(settings: Settings, folder: RunFolder, brings_weights: bool) -> Sett
     if settings.glove:
         raise InputError(f"the word embeddings come from {source}; leave out --glove")
     always = names_with(init_from="always")  # These shape the model, which is carried over whole.
-    fixed = always if settings.dtype == "float32" else [*always, "dtype"]
+    fixed = always if settings.dtype in (None, "float32") else [*always, "dtype"]
     if conflicts := [
         f"the model in {source} has {name} {getattr(old, name)!r}, which can't become {new!r}"
         for name in fixed

@@ -33,6 +33,7 @@ from relvit_keras.training.spec import RunSpec
 from relvit_keras.training.stopping import Stopper
 
 _log = logging.getLogger(__name__)
+_SECONDS_BETWEEN_READS = 0.5
 _Logs = Mapping[str, float]
 # A block in which the model is as it would be kept before any update. It gives any scores of that.
 Start = Callable[[Settings], AbstractContextManager[dict[str, float] | None]]
@@ -106,6 +107,8 @@ class RunRecorder(FitWatcher):
         self._image_side: int | None = None
         self._framing: str | None = None
         self._input_names: Collection[str] = ()
+        self._unread: Mapping[str, Any] | None = None  # The last step's logs.
+        self._read_at = 0.0
         self._held = ExitStack()  # The folder's lock, the signals, and TensorBoard's file.
 
     def __enter__(self) -> Self:
@@ -167,10 +170,10 @@ class RunRecorder(FitWatcher):
             checkpoint.restore_checkpoint(self._folder.checkpoint, self.model)
         else:
             done = began.batches + batch + 1
-            self._require_finite(logs.values(), "the loss")
-            self._state = replace(began, batches=done, logs=_mean(began, logs, batch + 1))
+            self._state, self._unread = replace(self._state, batches=done), logs
             self._stopper.unsaved = True
-            self._pace.trained(done, self._state.logs["loss"])
+            if time.monotonic() - self._read_at >= _SECONDS_BETWEEN_READS:
+                self._read_logs()
             self._stopper.agree()
             self._save_if_due()
         if self._state.batches == steps:
@@ -179,7 +182,18 @@ class RunRecorder(FitWatcher):
             self._cut_short = not self.model.stop_training
             self.model.stop_training = True  # `fit` has no other way to end an epoch early.
 
+    def _read_logs(self) -> None:
+        """This waits for the device. The logs are the epoch's running means, so none is missed."""
+        if logs := self._unread:
+            logs, self._unread = {name: float(value) for name, value in logs.items()}, None
+            self._require_finite(logs.values(), "the loss")
+            batches = self._state.batches - self._began.batches
+            self._state = replace(self._state, logs=_mean(self._began, logs, batches))
+            self._pace.trained(self._state.batches, self._state.logs["loss"])
+            self._read_at = time.monotonic()
+
     def on_test_begin(self, logs: Any = None) -> None:
+        self._read_logs()
         if self._cut_short:
             self._cut_short = self.model.stop_training = False
 
@@ -280,6 +294,7 @@ class RunRecorder(FitWatcher):
     def _save_if_due(self) -> None:
         minutes = (time.monotonic() - self._saved_at) / 60
         if self._stopper.asked or minutes >= self._spec.settings.checkpoint_minutes:
+            self._read_logs()
             self._state = replace(self._state, seconds=self._seconds())
             self._save(self._finite_values())
 

@@ -97,9 +97,10 @@ def launch(spec: RunSpec, callbacks: Iterable[Any] = ()) -> bool:
         f"{'by logistic regression' if settings.folds else how}."
     )
 
-    from relvit_keras.training.building import build_model, may_unfreeze
+    from relvit_keras.training.building import build_model, for_this_device, may_unfreeze
     from relvit_keras.training.experiment import Experiment
 
+    spec = for_this_device(spec)
     callbacks, parts = list(callbacks), spec.parts
     with Experiment.from_spec(spec) as experiment:
         if not experiment.finished:

@@ -25,6 +25,7 @@ NAMES = [
 ]
 TWO_CPUS = """
 import sys, tensorflow as tf
+tf.config.set_visible_devices([], "GPU")
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from relvit_keras.cli.main import main
@@ -47,6 +48,7 @@ def on_two_hosts(*arguments, status=0):
 
     def run(process):
         joining = {
+            "CUDA_VISIBLE_DEVICES": "-1",  # Two hosts can't share one card.
             "JAX_COORDINATOR_BIND_ADDRESS": address,
             "KERAS_DISTRIBUTION_JOB_ADDRESSES": address,
             "KERAS_DISTRIBUTION_NUM_PROCESSES": "2",

@@ -66,6 +66,7 @@ def main(folder, table, devices, *names):
     if devices == "two" and keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
+        tf.config.set_visible_devices([], "GPU")
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 2
