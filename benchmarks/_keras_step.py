@@ -9,15 +9,13 @@ import keras
 import numpy as np
 from _reference import (
     CLASSES,
-    DINOV2,
     DROP_PATH,
     EPSILON,
     LEARNING_RATE,
-    PLANNED_UPDATES,
     QUEUE_SIZE,
     RATES,
     SIZE,
-    TRAINABLE_BLOCKS,
+    VIT_TINY,
     Job,
 )
 
@@ -79,31 +77,20 @@ def reference(job: Job, jit: bool | str) -> Fitting:
     return Fitting(model, job.rows, job.batch_size)
 
 
-def default(job: Job) -> Fitting:
-    """The step of `relvit train`, with no stored views."""
-    backbone = rk.backbones.from_preset(
-        f"hf://{DINOV2}", SIZE, TRAINABLE_BLOCKS, dtype=_policy(job)
-    )
+def vit_tiny(job: Job) -> Fitting:
+    """The step of `relvit train --aux relvit`, where the whole backbone trains."""
+    backbone = rk.backbones.from_preset(VIT_TINY, SIZE, dtype=_policy(job))
     labels = [f"class{n}" for n in range(job.classes)]
-    model = rk.models.RelViT(
-        rk.models.InteractionClassifier(backbone, labels, exclusive=True),
-        job.concepts,
-        mode="relvit" if job.guided else "none",
-        schedule="adaptive",
-    )
+    classifier = rk.models.InteractionClassifier(backbone, labels, exclusive=True)
+    model = rk.models.RelViT(classifier, job.concepts, projection="dictionary")
     _start_as_the_baseline(model, job)
     model.compile(
-        rk.training.fine_tuning_optimizer(*RATES, PLANNED_UPDATES),
+        rk.training.fine_tuning_optimizer(*RATES, steps=9),  # So few that it has no warm-up.
         loss=rk.losses.SoftmaxLoss(),
         metrics=[rk.metrics.MeanAveragePrecision(job.classes, activation="softmax")],
     )
     warnings.filterwarnings("ignore", "fine_tuning_optimizer's schedule ended")
-
-    def rows(steps: int, done: int) -> Any:
-        inputs, targets = job.rows(steps, done)
-        return inputs if job.guided else {"image": inputs["image"]}, targets
-
-    return Fitting(model, rows, job.batch_size)
+    return Fitting(model, job.rows, job.batch_size)
 
 
 def _policy(job: Job) -> str:

@@ -1,4 +1,4 @@
-"""The baseline of the default step: DINOv2's last blocks, fine-tuned in ordinary eager PyTorch."""
+"""DINOv2's last blocks, fine-tuned with the paper's RelViT in ordinary eager PyTorch."""
 
 import copy
 import math
@@ -10,12 +10,11 @@ from _pytorch_relvit import (
     DEVICE,
     Dictionary,
     Heads,
-    Timed,
     distil,
     normalized,
     use_fast_gpu_kernels,
 )
-from _reference import DINOV2, EPSILON, PLANNED_UPDATES, RATES, SIZE, TRAINABLE_BLOCKS, Job
+from _reference import DINOV2, EPSILON, RATES, TRAINABLE_BLOCKS
 from torch import nn
 from torch.nn import functional
 
@@ -23,9 +22,7 @@ from torch.nn import functional
 class Tuner(nn.Module):
     """The frozen blocks see a step's images in one pass, and the teacher has no copy of them."""
 
-    def __init__(
-        self, classes: int, size: int, updates: int, guided: bool = True, bfloat16: bool = False
-    ) -> None:
+    def __init__(self, classes: int, size: int, updates: int) -> None:
         super().__init__()
         use_fast_gpu_kernels()
         transformers.logging.disable_progress_bar()
@@ -40,7 +37,7 @@ class Tuner(nn.Module):
         self.to(DEVICE)
         self.dictionary = Dictionary(classes, (size // vit.config.patch_size) ** 2, width)
         self.centers = torch.zeros(2, width, device=DEVICE)
-        self.guided, self.bfloat16, self.updates, self.done = guided, bfloat16, updates, 0
+        self.updates, self.done = updates, 0
 
         groups = [*self.classifier.parameters(), *self.heads.parameters()], self.tail.parameters()
         self.optimizer = torch.optim.Adam(
@@ -59,24 +56,18 @@ class Tuner(nn.Module):
         return self.pooled(self.frozen(normalized(images.to(DEVICE))))
 
     def step(self, images: Any, views: Any, concepts: Any, targets: Any) -> Any:
-        pixels = torch.cat([images, views[:, 0], views[:, 1]]) if self.guided else images
+        pixels = torch.cat([images, views[:, 0], views[:, 1]])
         self.optimizer.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.bfloat16):
-            with torch.no_grad():
-                main, *pair = self.frozen(normalized(pixels.to(DEVICE))).split(len(images))
-            features = self.pooled(main)
-            added = 0.1 * self._auxiliary_loss(pair[0], pair[1], concepts) if self.guided else None
-        loss = functional.cross_entropy(self.classifier(features), targets.to(DEVICE))
+        with torch.no_grad():
+            main, *pair = self.frozen(normalized(pixels.to(DEVICE))).split(len(images))
+        loss = functional.cross_entropy(self.classifier(self.pooled(main)), targets.to(DEVICE))
         loss.backward()
-        if added is not None:
-            self._add_gradient_of(added)
-            loss = loss + added
+        self._add_gradient_of(added := 0.1 * self._auxiliary_loss(pair[0], pair[1], concepts))
         self.optimizer.step()
         self.rates.step()
         self.done += 1
-        if self.guided:
-            self._move_teacher()
-        return loss.detach()
+        self._move_teacher()
+        return (loss + added).detach()
 
     def _auxiliary_loss(self, first: Any, second: Any, concepts: Any) -> Any:
         with torch.no_grad():
@@ -107,9 +98,3 @@ class Tuner(nn.Module):
         if step < (warm_up := self.updates // 10):
             return (1 + step) / (1 + warm_up)
         return (1 + math.cos(math.pi * min(1, (step - warm_up) / (self.updates - warm_up)))) / 2
-
-
-def baseline(job: Job) -> Timed:
-    torch.manual_seed(0)
-    tuner = Tuner(job.classes, SIZE, PLANNED_UPDATES, job.guided, job.bfloat16)
-    return Timed(job, tuner.step, tuner.classifier, *[tuner.heads] * job.guided)

@@ -15,11 +15,9 @@ DROP_PATH = 1e-9
 # the backward pass, and the teacher two.
 GFLOP_PER_ROW = 8.05 * (3 * 3 + 2)
 
-# The defaults of `relvit train`.
+# The defaults of fine-tuning.
 DINOV2, TRAINABLE_BLOCKS, BATCH_SIZE, RATES = "facebook/dinov2-small", 2, 16, (3e-3, 3e-5)
-PLANNED_UPDATES = (
-    6  # So few that the second is past the warm-up, and all the work of a step counts.
-)
+VIT_TINY = "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,6 @@ class Job:
     concepts: int = 600
     bfloat16: bool = False
     classes: int = CLASSES
-    guided: bool = True
 
     def rows(self, steps: int, done: int) -> tuple[dict[str, Any], NDArray[Any]]:
         """The second step finds one entry in each of its queues, which leaves nothing to chance."""

@@ -34,7 +34,7 @@ def checks(has_tensorflow: bool, has_baseline: bool) -> list[list[str]]:
         found.append(["-m", "pytest", "-q", "-k", "verify", "tests/serving/test_runs.py"])
     if not has_baseline:
         return [*found, ["benchmarks/relvit_step.py", "--alone"]]
-    only = [] if has_tensorflow else ["--only", "steps"]
+    only = [] if has_tensorflow else ["--only", "step"]
     return [*found, ["benchmarks/relvit_step.py"], ["benchmarks/default_job.py", *only]]
 
 

@@ -1,18 +1,17 @@
-"""Set a run's test score beside scikit-learn's logistic regression on its frozen backbone.
+"""Set a run's test score beside scikit-learn's logistic regression on each frozen backbone.
 
 python benchmarks/logistic_regression.py RUN
 
-Both are scored on the labels that training has. The regression's form and penalty are those that do
-best on the run's validation rows.
+The regression has a softmax or a sigmoid for each label, or for pairs the product of a verb's and
+an object's, which alone can score unseen ones. A fifth of the training rows choose its form and
+penalty, and it is then fitted to them all.
 """
 
 import argparse
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras import ops
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.multiclass import OneVsRestClassifier
@@ -20,52 +19,68 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import relvit_keras as rk
+from relvit_keras.backbones.sources import DINOV2, SIGLIP
+from relvit_keras.choices import is_pair, parts_of
+from relvit_keras.data.tables.records import multi_hot
+from relvit_keras.data.tables.splits import folds_of
+from relvit_keras.models.pooling import Embedder
+
+STRENGTHS = (0.001, 0.01, 0.1, 1.0)
 
 parser = argparse.ArgumentParser(description="Compare a run with a logistic regression.")
-parser.add_argument(
-    "run", type=Path, help="a finished run of the classifier, with val and test rows"
-)
-folder = parser.parse_args().run
-run, table = rk.load_run(folder), rk.data.load_table(folder / "rows.jsonl")
-settings: Any = run.settings
-backbone = rk.backbones.from_preset(settings.backbone, settings.image_size, trainable_blocks=0)
-frozen = rk.models.InteractionClassifier(backbone, table.labels, pooling=run.model.pooling)
+parser.add_argument("run", help="a finished run of the classifier, with test rows")
+run = rk.load_run(parser.parse_args().run)
+train = [row for row in run.rows.records if row.split in ("train", run.rows.val_split)]
+test, labels = run.rows.rows("test"), run.labels
+seen = multi_hot(train, labels).any(axis=0)
+is_exclusive = all(len(row.labels) == 1 for row in train)
+has_pairs = all(map(is_pair, labels))
 
 
-def features_and_labels(split: str) -> tuple[np.ndarray, np.ndarray]:
-    dataset = rk.data.batches(
-        table, split, settings.image_size, 50, training=False, framing=settings.framing
+def frozen_features(name: str, pooling: str, policy: str | None) -> Any:
+    backbone = rk.backbones.from_preset(name, run.settings.image_size, trainable_blocks=0)
+    embedder = Embedder(
+        rk.models.InteractionClassifier(backbone, labels, None, pooling), (), policy
     )
-    parts = [
-        (ops.convert_to_numpy(frozen.embed(inputs["image"])), labels)
-        for inputs, labels in dataset.as_numpy_iterator()
-    ]
-    features, labels = map(np.concatenate, zip(*parts, strict=True))
-    return features, labels
+    size, framing = run.settings.image_side, str(run.settings.framing)
+    return rk.data.store_features(embedder, run.rows, size, run.rows.splits, framing=framing)
 
 
-train, val, test = map(features_and_labels, ("train", "val", "test"))
-seen = train[1].any(axis=0)
+def scores(trial: Any, store: Any, fitted: Any, scored: Any) -> Any:
+    """(scored rows, labels). A label that the form can't score gets 0."""
+    by_parts, softmax, strength = trial
+    x, new = (np.stack([store[row.image] for row in rows]) for rows in (fitted, scored))
+    found = np.ones((len(scored), len(labels)))
+    for side in (0, 1) if by_parts else (None,):
+        name = {label: label if side is None else parts_of(label)[side] for label in labels}
+        units = sorted({name[label] for row in fitted for label in row.labels})
+        y = np.array([[unit in map(name.get, row.labels) for unit in units] for row in fitted])
+        linear = LogisticRegression(C=strength, max_iter=300)
+        model = make_pipeline(StandardScaler(), linear if softmax else OneVsRestClassifier(linear))
+        chances = model.fit(x, y.argmax(axis=1) if softmax else y).predict_proba(new)
+        found *= chances @ np.equal.outer(units, [name[label] for label in labels])
+    return found
 
 
-def fitted(form: str, strength: float) -> Any:
-    linear = LogisticRegression(C=strength, max_iter=1000)
-    if form == "softmax":
-        return make_pipeline(StandardScaler(), linear).fit(train[0], train[1].argmax(axis=1))
-    pipeline = make_pipeline(StandardScaler(), OneVsRestClassifier(linear))
-    return pipeline.fit(train[0], train[1][:, seen])
+def mean_ap(rows: Any, found: Any, columns: Any) -> float:
+    truth = multi_hot(rows, labels)
+    columns = columns & truth.any(axis=0)
+    return 100 * average_precision_score(truth[:, columns], found[:, columns])
 
 
-def seen_map(model: Any, features: np.ndarray, labels: np.ndarray) -> float:
-    present = labels[:, seen].any(axis=0)
-    scores = model.predict_proba(features)[:, present]
-    return 100 * average_precision_score(labels[:, seen][:, present], scores)
-
-
-forms = ["sigmoids", "softmax"] if np.all(train[1].sum(axis=1) == 1) else ["sigmoids"]
-strengths = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-models = {trial: fitted(*trial) for trial in product(forms, strengths)}
-best = max(models, key=lambda trial: seen_map(models[trial], *val))
-scores = run.evaluate()["test"]
-print(f"logistic regression ({best[0]}, C={best[1]}): {seen_map(models[best], *test):.1f}")
-print(f"the run: {scores.get('seen', scores)['map']:.1f}")
+fitted, held = ([train[n] for n in part] for part in folds_of(train, 5, seed=0)[0])
+trials = list(product({False, has_pairs}, {False, is_exclusive}, STRENGTHS))
+for name, *how in (SIGLIP, "class", run.settings.features_dtype), (DINOV2, "class+mean", None):
+    store = frozen_features(name, *how)
+    tried = {trial: mean_ap(held, scores(trial, store, fitted, held), seen) for trial in trials}
+    for title, columns in {"seen": seen, "unseen": ~seen}.items():
+        able = [trial for trial in trials if trial[0] or title == "seen"]
+        if able and columns.any():
+            best = max(able, key=tried.__getitem__)
+            score = mean_ap(test, scores(best, store, train, test), columns)
+            print(f"{name}, {title}: {score:.1f} (by parts, softmax, C: {best})")
+found = run.evaluate()["test"]
+print(
+    "the run:",
+    {x: round(found.get(x, found)["map"], 1) for x in ("seen", "unseen")[: 2 - all(seen)]},
+)

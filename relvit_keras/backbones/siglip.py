@@ -4,6 +4,7 @@ KerasHub has their layers, but reads no `transformers` checkpoint. The text towe
 call and then dropped, so no model holds it. The image tower is in `siglip_vision`.
 """
 
+import gc
 import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ _DEFAULTS = {
     "text": _TOWER | {"max_position_embeddings": 64},
 }
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_approximate", "gelu": "gelu"}
-_TEXTS_A_BATCH = 32
+_TEXTS_A_BATCH = 16
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -184,6 +185,10 @@ class TextTower:
         self._sizes: Config = tower_config(config, "text")
 
     @property
+    def width(self) -> int:
+        return self._sizes.get("projection_size") or self._sizes["hidden_size"]
+
+    @property
     def scale(self) -> float:
         """What the model multiplies a cosine by, to make a logit."""
         return float(np.exp(Checkpoint(self._folder, "logit_")["scale"]).item())
@@ -214,22 +219,29 @@ class TextTower:
         used, places = np.unique(ids := self.token_ids(texts), return_inverse=True)
         places = places.reshape(ids.shape).astype(np.int32)
         encoder = self._encoder(used.tolist())
-        starts = progress(range(0, len(texts), _TEXTS_A_BATCH), "Reading labels")
-        batches = ({"token_ids": places[start : start + _TEXTS_A_BATCH]} for start in starts)
-        return np.concatenate(list(map(encoder.predict_on_batch, batches)))
+        # Batches of one size, so that the tower is traced once.
+        count = -(-len(texts) // _TEXTS_A_BATCH)
+        batches = np.resize(places, (count, -(-len(texts) // count), ids.shape[1]))
+        parts = [
+            encoder.predict_on_batch({"token_ids": x}) for x in progress(batches, "Reading labels")
+        ]
+        return np.concatenate(parts)[: len(texts)]
 
     def _encoder(self, pieces: list[int]) -> Any:
         from keras_hub.models import SigLIPTextEncoder
 
+        from relvit_keras.backend.internals import skipping_random_kernels
+
         sizes, stored = self._sizes, Checkpoint(self._folder, "text_model.")
-        encoder = SigLIPTextEncoder(
-            len(pieces),
-            sizes["hidden_size"],
-            max_sequence_length=sizes["max_position_embeddings"],
-            projection_dim=sizes.get("projection_size"),
-            dtype="float32",
-            **tower_arguments(self._folder, sizes),
-        )
+        with skipping_random_kernels():
+            encoder = SigLIPTextEncoder(
+                len(pieces),
+                sizes["hidden_size"],
+                max_sequence_length=sizes["max_position_embeddings"],
+                projection_dim=sizes.get("projection_size"),
+                dtype="float32",
+                **tower_arguments(self._folder, sizes),
+            )
         words, positions = encoder.embedding.token_embedding, encoder.embedding.position_embedding
         stored.assign(words.weights, [stored.rows("embeddings.token_embedding.weight", pieces)])
         stored.assign(positions.weights, [stored["embeddings.position_embedding.weight"]])
@@ -276,6 +288,7 @@ def embed_sentences(backbone: str, groups: Sequence[Sequence[str]]) -> NDArray[n
     """Each group's mean embedding, scaled as `embed_labels` says."""
     tower, texts = TextTower(backbone), list(dict.fromkeys(x for own in groups for x in own))
     vectors = dict(zip(texts, unit_length(tower.embed(texts)), strict=True))
+    gc.collect()  # Its layers refer to each other, and hold 0.35 GB.
     means = [np.mean([vectors[text] for text in own], axis=0) for own in groups]
     return tower.scale * unit_length(np.stack(means))
 

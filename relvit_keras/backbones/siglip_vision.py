@@ -1,5 +1,6 @@
 """SigLIP's image tower, as a backbone."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from relvit_keras.backbones import sources
 from relvit_keras.backbones.family import Config
 from relvit_keras.backbones.positions import bilinear, resize_positions
 from relvit_keras.backbones.siglip import Checkpoint, grid_side, tower_arguments, tower_config
+from relvit_keras.backend.internals import skipping_random_kernels
 from relvit_keras.models.backbone import Backbone
 from relvit_keras.models.transformer import SigLIPTokens
 
@@ -21,13 +23,14 @@ def load(
 
     sizes = tower_config(config, "vision")
     side = grid_side(name, sizes, image_size)
-    encoder = SigLIPVisionEncoder(
-        sizes["patch_size"],
-        image_shape=(image_size, image_size, 3),
-        dtype=keras.dtype_policies.get(dtype),
-        name="vision",
-        **tower_arguments(folder, sizes),
-    )
+    with skipping_random_kernels() if load_weights else nullcontext():
+        encoder = SigLIPVisionEncoder(
+            sizes["patch_size"],
+            image_shape=(image_size, image_size, 3),
+            dtype=keras.dtype_policies.get(dtype),
+            name="vision",
+            **tower_arguments(folder, sizes),
+        )
     if load_weights:
         _load_weights(encoder, Checkpoint(folder, "vision_model."), side)
     mean, std = sources.normalization(folder, config)

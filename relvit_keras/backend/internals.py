@@ -1,6 +1,8 @@
 """What the package needs of Keras that Keras keeps private."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import keras
 
@@ -18,6 +20,15 @@ def avoid_cudnn_attention(model: keras.Layer) -> None:
         for layer in all_layers(model):
             if isinstance(layer, keras.layers.MultiHeadAttention):
                 layer._flash_attention = False
+
+
+def skipping_random_kernels() -> AbstractContextManager[Any]:
+    """For layers whose weights are about to be loaded. Drawing them takes as long as that does."""
+
+    def zeros(_: Any, shape: Any, dtype: Any = None, **__: Any) -> Tensor:
+        return keras.ops.zeros(shape, dtype)
+
+    return patch.object(keras.initializers.VarianceScaling, "__call__", zeros)
 
 
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:

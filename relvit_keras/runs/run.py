@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -377,10 +378,12 @@ class Run:
 
     def load_model(self) -> Any:
         """A copy of its own, as it was saved."""
+        from relvit_keras.backend.internals import skipping_random_kernels
         from relvit_keras.saving import load_model
 
         self._require_own_classes()
-        model = load_model(self.folder.model, self._custom_objects, compile=False)
+        with nullcontext() if self.manifest.model.own_classes else skipping_random_kernels():
+            model = load_model(self.folder.model, self._custom_objects, compile=False)
         if list(getattr(model, "labels", self.labels)) != self.labels:
             raise InputError(f"{self.folder.model}: its labels are not those in run.json")
         _restore_paths(model, self.settings)

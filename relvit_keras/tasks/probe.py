@@ -99,8 +99,7 @@ def cross_validate(classifier: Any, table: Table, settings: "Settings") -> Cross
 
     texts: dict[str | None, Any] = {settings.prompt: None}
     if reads_text(classifier.head):
-        texts |= candidates(classifier.labels, table, settings)
-        texts[settings.prompt] = head.text.numpy().copy()
+        texts = candidates(classifier.labels, table, settings)
     choices = {key: regression(x).choose(splits, "Cross-validating") for key, x in texts.items()}
     prompt, choice = min(choices.items(), key=lambda item: item[1].loss)
     chosen = regression(texts[prompt])

@@ -34,16 +34,15 @@ def text_embeddings(labels: Sequence[str], settings: "Settings") -> NDArray[np.f
 def candidates(
     labels: Sequence[str], table: Table, settings: "Settings"
 ) -> dict[str | None, NDArray[np.float32]]:
-    """The labels' embeddings under each other prompt, and under None with no words at all."""
-    if "prompt" in settings.given:
-        return {}
-    prompts = _FOR_PAIRS if all(map(is_pair, labels)) else _FOR_WORDS
-    tried: dict[str | None, list[list[str]]] = {x: _sentences(labels, x, settings) for x in prompts}
-    if labels_in(table, TRAIN).issuperset(labels):  # Else some label has nothing but its words.
-        tried[None] = [_NO_WORDS] * len(labels)
+    """The labels' embeddings under each prompt worth a try, and under None with no words at all."""
     usual = _sentences(labels, settings.prompt, settings)
-    if not (tried := {prompt: own for prompt, own in tried.items() if own != usual}):
-        return {}
+    others: dict[str | None, list[list[str]]] = {}
+    if "prompt" not in settings.given:
+        prompts = _FOR_PAIRS if all(map(is_pair, labels)) else _FOR_WORDS
+        others = {prompt: _sentences(labels, prompt, settings) for prompt in prompts}
+        if labels_in(table, TRAIN).issuperset(labels):  # Else some label has nothing but its words.
+            others[None] = [_NO_WORDS] * len(labels)
+    tried = {settings.prompt: usual, **{key: own for key, own in others.items() if own != usual}}
     embeddings = embed_sentences(settings.backbone, [x for own in tried.values() for x in own])
     return dict(zip(tried, np.split(embeddings, len(tried)), strict=True))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relvit_keras.backbones.siglip import has_text_tower
+from relvit_keras.backbones.siglip import TextTower, has_text_tower
 from relvit_keras.backbones.sources import is_pretrained
 from relvit_keras.choices import (
     HEAD_LEARNING_RATE,
@@ -149,7 +149,11 @@ class Recognition(Task):
 
     def build_model(self, backbone: Any, table: Table, settings: "Settings") -> Any:
         kind = KINDS[str(settings.model)]
-        text = text_embeddings(table.labels, settings) if reads_text(settings.head) else None
+        text = None
+        if reads_text(settings.head) and settings.folds:  # `cross_validate` reads the labels.
+            text = np.zeros((len(table.labels), TextTower(settings.backbone).width), np.float32)
+        elif reads_text(settings.head):
+            text = text_embeddings(table.labels, settings)
         return kind.model_class(
             backbone,
             table.labels,

@@ -1,6 +1,6 @@
 """A classifier's head as a logistic regression on frozen features, with an L2 penalty."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -77,35 +77,41 @@ class Regression:
         return best
 
     def fits(self, rows: _Array, penalties: Sequence[float], title: str) -> Iterator[Weights]:
-        """One for each penalty, which starts from the one before."""
-        mean = self.inputs[rows].mean(axis=0)  # Centred inputs take far fewer iterations.
-        weights = np.zeros((len(mean) + 1, self.members.shape[0]))
+        """One for each penalty, which starts from the one before.
+
+        It works along the inputs' principal axes, each scaled by the loss's curvature there. That
+        has the same minimum, and takes far fewer iterations.
+        """
+        offsets, targets, members = self._part(rows, competing=rows)
+        mean, axes = _principal_axes(self.inputs[rows])
+        inputs = np.c_[(self.inputs[rows] - mean) @ axes, np.ones(len(rows))]
+        spreads = np.sum(inputs**2, axis=0)[:, None]
+
+        def loss(weights: _Array) -> tuple[float, _Array]:
+            return self._loss(offsets + inputs @ weights @ members, targets)
+
+        def objective(flat: _Array, scales: _Array, decay: _Array) -> tuple[float, _Array]:
+            value, slope = loss(weights := scales * flat.reshape(len(scales), -1))
+            gradient = inputs.T @ (slope @ members.T) + decay * weights
+            return value + np.sum(decay * weights**2) / 2, (scales * gradient).ravel()
+
+        weights = np.zeros((len(spreads), members.shape[0]))
         for penalty in penalties:
+            decay = np.r_[np.full(axes.shape[1], penalty), _BIAS_PENALTY][:, None]
+            curvatures = np.mean(np.abs(loss(weights)[1]) @ members.T, axis=0) / 2
+            scales = (curvatures * spreads + decay) ** -0.5
             with progress(None, f"{title}, with a penalty of {penalty:g}") as bar:
-                weights = scipy.optimize.minimize(
-                    self._objective(rows, mean, penalty),
-                    weights.ravel(),
+                weights = scales * scipy.optimize.minimize(
+                    objective,
+                    (weights / scales).ravel(),
+                    (scales, decay),
                     method="L-BFGS-B",
                     jac=True,
                     callback=lambda _, bar=bar: bar.update(),
-                    options={"maxiter": 200, "ftol": 1e-7},
+                    options={"maxiter": 200, "ftol": 1e-6, "maxcor": 5},
                 ).x.reshape(weights.shape)
-            yield Weights(weights[:-1], weights[-1] - mean @ weights[:-1])
-
-    def _objective(
-        self, rows: _Array, mean: _Array, penalty: float
-    ) -> Callable[[_Array], tuple[float, _Array]]:
-        offsets, targets, members = self._part(rows, competing=rows)
-        inputs = np.c_[self.inputs[rows] - mean, np.ones(len(rows))]
-        penalties = np.r_[np.full(len(mean), penalty), _BIAS_PENALTY][:, None]
-
-        def objective(flat: _Array) -> tuple[float, _Array]:
-            weights = flat.reshape(len(penalties), -1)
-            value, slope = self._loss(offsets + inputs @ weights @ members, targets)
-            gradient = inputs.T @ (slope @ members.T) + penalties * weights
-            return value + np.sum(penalties * weights**2) / 2, gradient.ravel()
-
-        return objective
+            kernel = axes @ weights[:-1]
+            yield Weights(kernel, weights[-1] - mean @ kernel)
 
     def _held_out_loss(self, split: Split, weights: Weights) -> float:
         fitted, held = split
@@ -129,6 +135,13 @@ class Regression:
         weights, signs = 1 + (self.pos_weight - 1) * targets, 2 * targets - 1
         value = -np.sum(weights * scipy.special.log_expit(signs * logits))
         return value, weights * (scipy.special.expit(logits) - targets)
+
+
+def _principal_axes(inputs: _Array) -> tuple[_Array, _Array]:
+    """The mean, and as columns the directions in which the rows differ from it."""
+    centred = inputs - (mean := inputs.mean(axis=0))
+    variances, axes = np.linalg.eigh(centred.T @ centred)
+    return mean, axes[:, variances > 1e-10 * variances[-1]]
 
 
 def _members(head: Any) -> Any:
