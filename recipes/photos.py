@@ -1,4 +1,4 @@
-"""Train on a table of labelled photos: what `relvit train` does, as a script to copy and change.
+"""Fine-tune a backbone on labelled photos, as `relvit train` can, in a script to copy and change.
 
     python recipes/photos.py photos.csv --out runs/photos --image-size 112
 

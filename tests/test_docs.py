@@ -12,7 +12,7 @@ from relvit_keras.cli.arguments import parse_arguments
 from tests.helpers import ROOT
 from tools import api_reference
 
-PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "savedmodels/README.md")]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md")]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

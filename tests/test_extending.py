@@ -14,7 +14,54 @@ from tests.helpers import ROOT, SHORT_FLAGS
 from tests.test_architecture import ORDER
 
 PAGE = (ROOT / "docs/extending.md").read_text()
-SETTING, HEAD, HEAD_ROW, MODULE, LINE, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+SETTING, HEAD, HEAD_ROW = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+MODULE = '''"""Riddles: an answer counts as right in any letter case."""
+
+from pathlib import Path
+
+from relvit_keras.data.tables.records import Record
+from relvit_keras.datasets.benchmark import Benchmark, with_validation
+from relvit_keras.datasets.scorer import AnswerScorer, Format, chosen, matched_answers, percent
+from relvit_keras.files import read_json
+
+FORMAT = Format(id="riddle", answer="guess", id_type=str)
+
+
+def load_riddles(folder, val_share=0.1, seed=0):
+    folder = Path(folder).absolute()
+    rows = [
+        Record(folder / row["image"], (row["answer"],), (), split, question=row["question"], id=key)
+        for split in ("train", "test")
+        for key, row in read_json(folder / f"{split}.json").items()
+    ]
+    return Benchmark(
+        folder,
+        with_validation(rows, val_share, seed),
+        scorer="riddles",
+        annotations={"test": folder / "test.json"},
+        published={"train": 1000, "test": 200},
+    )
+
+
+def score_riddles(annotations, predictions, *, details=False, ids=None):
+    rows = read_json(Path(annotations))
+    keys = chosen(rows, ids, annotations)
+    guesses = matched_answers(predictions, FORMAT, keys, rows)
+    return {"accuracy": percent([guesses[k].lower() == rows[k]["answer"].lower() for k in keys])}
+
+
+SCORER = AnswerScorer(score_riddles, FORMAT)
+'''
+LINE = '"riddles": "relvit_keras.datasets.riddles",\n'
+SCRIPT = """
+import relvit_keras as rk
+from relvit_keras.datasets.riddles import load_riddles
+
+riddles = load_riddles("riddles")
+settings = rk.training.Settings(backbone="tiny_cnn", image_size=32, aux="none", epochs=1)
+run = rk.train(riddles, "runs/riddles", settings)
+print(run.record_benchmark(riddles))
+"""
 pytestmark = pytest.mark.quick_on("torch")
 
 

@@ -36,7 +36,7 @@ _HOOKS = (
 _ONLY = {
     "Run": (
         "model", "predict", "embed", "evaluate", "record_metrics", "record_benchmark",
-        "write_submissions", "calibrate", "export",
+        "write_submissions", "calibrate", "export", "audit", "explain", "pack",
     )
 }  # fmt: skip
 _LONGEST_LINE = 88

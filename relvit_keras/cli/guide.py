@@ -16,14 +16,14 @@ A RUN is the folder that training writes: the model, its settings and scores.
 examples:
   relvit demo
   relvit check photos.csv
-  relvit train photos.csv --out runs/photos
+  relvit train photos.csv
   relvit predict runs/photos new.jpg
 
 Use `relvit COMMAND --help` to see what a command does, and its flags."""
 
 # The usage that argparse writes for these would fill a screen.
 _USAGES = {
-    "train": "relvit train TABLE --out RUN [options]",
+    "train": "relvit train TABLE [options]",
     "compare": "relvit compare TABLE --out FOLDER --variant NAME=FLAGS ... [options]",
 }
 
@@ -44,9 +44,9 @@ _COMMANDS = {
     ),
     "train": (
         "A table of labels gives a classifier, and a table of questions a question model. The "
-        "command checks the table, trains, keeps the epoch with the best validation score, and "
-        "prints that model's scores. Only TABLE and --out are required.",
-        "relvit train photos.csv --out runs/photos",
+        "command checks the table, trains, keeps the model with the best validation score, and "
+        "prints its scores. With no flag, it trains on the frozen features of SigLIP 2.",
+        "relvit train photos.csv",
         "relvit train photos.csv --out runs/quick --image-size 112 --epochs 5",
         "relvit train photos.csv --out runs/photos --resume",
         "relvit train questions.csv --out runs/qa --model lr-mcan",

@@ -171,7 +171,7 @@ def score_hico(
 
     The result has `map`, `map_rare`, `map_unseen_easy` and `map_unseen_hard`, in percent.
 
-    The protocols differ by some three points on the same predictions: `docs/benchmarks.md` has
+    The protocols differ by some three points on the same predictions: `docs/reproducing.md` has
     their rules. A class with no positive among the images is left out of each mean.
 
     Args:

@@ -1,6 +1,7 @@
 """An ONNX export in int8, which is kept only if it scores as the float32 one does."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
         raise InputError(f"quantize is for the format 'onnx'; not for {format!r}")
     if not run.source.has_pixels:
         raise InputError(f"quantize is for a model of images, and {run.folder.path} takes regions")
+    if not find_spec("onnx_ir"):
+        raise ImportError("quantize needs more: pip install onnx-ir")
     known = set(run.labels)
     rows = [row for row in run.rows.records if known.intersection(row.labels)]
     if not rows:

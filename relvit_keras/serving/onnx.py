@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
-from onnxruntime import quantization
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from relvit_keras.errors import InputError
@@ -20,7 +19,7 @@ from relvit_keras.serving.tracing import GraphTensors, trace
 NAME = "ONNX Runtime"
 BATCH_SIZE = None
 _OPSET = 18
-_LEAST_QUANTIZED = 16  # Inputs of a product.
+_IN_INT8 = 4  # ONNX Runtime's level of accuracy.
 # Not `TransposeOptimizer`, which scrambles a map of 1 x 1. ONNX Runtime has its own.
 _OPTIMIZERS = {
     "constants": optimizer.ConstFoldOptimizer,
@@ -50,24 +49,36 @@ def convert(
 
 
 def quantize(file: Path) -> None:
-    """In place: each dense layer gets int8 weights, and scales its input as it runs.
+    """In place: the dense layers get int8 weights, and scale their inputs to int8 as they run.
 
-    An MLP's second product stays as it is. Its input has outliers that eight bits can't span.
+    An MLP's second product has outliers in its input, so that gets a scale for each block of
+    channels, which is slower. Any other layer that narrows, such as a head, stays as it is.
     """
+    from onnxruntime.quantization import matmul_nbits_quantizer, quantize_dynamic
+
     model = onnx.load(file)
-    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
-    names = []
-    for node in model.graph.node:
-        if node.op_type == "MatMul" and len(shape := shapes.get(node.input[1], ())) == 2:
-            inputs, outputs = shape
-            names += [node.name] * (_LEAST_QUANTIZED <= inputs < 2 * outputs)
-    if not names:
-        raise InputError("nothing was exported: this model has no large product to quantise")
-    logging.disable(logging.WARNING)  # It advises steps that gain nothing here.
+    matrices = {x.name: tuple(x.dims) for x in model.graph.initializer if len(x.dims) == 2}
+    products = (node for node in model.graph.node if node.op_type == "MatMul")
+    shapes = {x.name: matrices[x.input[1]] for x in products if x.input[1] in matrices}
+    first = [name for name, (inputs, outputs) in shapes.items() if inputs <= outputs]
+    second = [x for x in shapes.keys() - first if shapes[x][::-1] in shapes.values()]
+    if not first:
+        raise InputError("nothing was exported: this model has no dense layer to quantise")
+    logging.disable(logging.WARNING)  # They log each node, and advise steps that gain nothing here.
     try:
-        quantization.quantize_dynamic(model, file, ["MatMul"], True, nodes_to_quantize=names)
+        quantize_dynamic(model, file, ["MatMul"], per_channel=True, nodes_to_quantize=first)
+        blockwise = matmul_nbits_quantizer.MatMulNBitsQuantizer(
+            onnx.load(file),
+            bits=8,
+            block_size=128,
+            is_symmetric=True,
+            accuracy_level=_IN_INT8,
+            nodes_to_exclude=list(shapes.keys() - second),
+        )
+        blockwise.process()
     finally:
         logging.disable(logging.NOTSET)
+    onnx.save(blockwise.model.model, file)
 
 
 def load(file: Path, threads: int | None = None) -> Callable[[Tensors], Tensors]:

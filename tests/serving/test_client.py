@@ -122,9 +122,11 @@ print(json.dumps(rk.serving.Client(sys.argv[1], "photos").predict(sys.argv[2])))
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
-def test_the_readmes_curl_command(server, model, photos):
-    blocks = re.findall("```sh\n(.*?)```", (CONFIGS / "README.md").read_text(), re.DOTALL)
-    (command,) = [block for block in blocks if "curl" in block]
+def test_the_manuals_curl_command(server, model, photos):
+    blocks = re.findall(
+        "```sh\n(.*?)```", (CONFIGS.parent / "docs/serving.md").read_text(), re.DOTALL
+    )
+    (command,) = [block[block.index("printf") :] for block in blocks if "curl" in block]
     command = command.replace("http://localhost:8501", server.rest).replace("new.jpg", photos[0])
     reply = json.loads(subprocess.check_output(command, shell=True))
     assert sorted(reply["predictions"][0]["labels"]) == LABELS

@@ -1,0 +1,61 @@
+"""An ONNX export in int8: close to the float32 one, or refused."""
+
+import numpy as np
+import onnx
+import pytest
+
+import relvit_keras as rk
+from relvit_keras.files import read_json
+from relvit_keras.serving import onnx as runtime
+from tests.backbones.checkpoints import save_checkpoint
+from tests.helpers import train
+
+INT8 = "--format", "onnx", "--quantize", "int8"
+
+
+@pytest.fixture(scope="module")
+def run(things, tmp_path_factory):
+    save_checkpoint("siglip", backbone := tmp_path_factory.mktemp("siglip"))
+    return train(things, tmp_path_factory.mktemp("runs") / "run", "--backbone", backbone)
+
+
+def test_it_scores_as_the_run_does_and_says_so(relvit, run, things, tmp_path, monkeypatch):
+    monkeypatch.setattr("relvit_keras.runs.quantization._MOST_LOSS", 10)  # Its weights are random.
+    monkeypatch.setattr("relvit_keras.runs.quantization._MOST_TURNED_AWAY", 10)
+    found = relvit("export", run, "--to", tmp_path, *INT8, "--json")["quantization"]
+    assert found == read_json(tmp_path / "1/card.json")["quantization"] and found["rows"] == 72
+    ops = {node.op_type for node in onnx.load(tmp_path / "1/model.onnx").graph.node}
+    assert {"MatMulInteger", "MatMulNBits"} <= ops
+
+    def scores(model):
+        results = relvit("predict", model, things.parent / "images", "--json")
+        return np.array(
+            [sorted((x["label"], x["score"]) for x in r["predictions"]) for r in results]
+        )
+
+    gaps = np.abs(scores(tmp_path)[..., 1].astype(float) - scores(run)[..., 1].astype(float))
+    assert 0 < gaps.mean() < 0.02
+
+
+def test_one_that_scores_worse_is_not_exported(relvit, run, tmp_path, monkeypatch):
+    def ruin(file):
+        model = onnx.load(file)
+        for weight in (x for x in model.graph.initializer if len(x.dims) == 2 and x.data_type == 1):
+            values = np.flip(onnx.numpy_helper.to_array(weight))
+            weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+        onnx.save(model, file)
+
+    monkeypatch.setattr(runtime, "quantize", ruin)
+    printed = relvit("export", run, "--to", tmp_path / "model", *INT8, status=1)
+    assert "nothing was exported: on 72 of the run's rows, the int8 model scores" in printed
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_checked_is_refused_at_once(run, tmp_path):
+    run, options = rk.load_run(run), {"format": "onnx", "quantize": "int8"}
+    with pytest.raises(rk.InputError, match="quantize is for the format 'onnx'"):
+        run.export(tmp_path / "model", quantize="int8")
+    with pytest.raises(rk.InputError, match="has any of these labels"):
+        run.export(tmp_path / "model", labels=["red", "square"], **options)
+    with pytest.raises(rk.InputError, match="is packed"):
+        rk.load_run(run.pack(tmp_path / "packed")).export(tmp_path / "model", **options)
