@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import keras
 
 _FORMAT_VERSION = 2  # Raise it with any change to the pixels that a file gives.
-_CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 8, 64
+_CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 32, 128
 _ONLY_NAMES = (
     "name", "source", "shared_object_id", "inbound_nodes", "input_layers", "output_layers",
 )  # fmt: skip
@@ -221,7 +221,6 @@ def weights_digest(weights: Iterable["keras.Variable"], prefix: bytes = b"") -> 
 
 
 def batch_size() -> int:
-    """A CPU is no faster with more rows, and takes more memory."""
     from relvit_keras import backend
 
     return _GPU_BATCH_SIZE if backend.devices.gpu_generation() else _CPU_BATCH_SIZE

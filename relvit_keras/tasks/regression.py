@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from relvit_keras.progress import progress
 
@@ -17,6 +18,7 @@ _PENALTIES = (10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
 _BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
 _MOST_TARGETS = 30_000_000  # Rows times labels. A fit holds several arrays of this size.
 _MOST_ROWS = 50_000  # And several copies of their features.
+_WORTH_THREADS = 10_000_000  # Rows times channels.
 MOST_LABELS = 2000  # With more, the rows that a fit can hold are too few for each.
 
 
@@ -95,13 +97,18 @@ class Regression:
             gradient = inputs.T @ (slope @ members.T) + decay * weights
             return value + np.sum(decay * weights**2) / 2, (scales * gradient).ravel()
 
-        weights = np.zeros((len(spreads), members.shape[0]))
+        weights, minimize = np.zeros((len(spreads), members.shape[0])), scipy.optimize.minimize
+        pools = ThreadpoolController()  # It finds only the libraries that are loaded by now.
         for penalty in penalties:
             decay = np.r_[np.full(axes.shape[1], penalty), _BIAS_PENALTY][:, None]
             curvatures = np.mean(np.abs(loss(weights)[1]) @ members.T, axis=0) / 2
             scales = (curvatures * spreads + decay) ** -0.5
-            with progress(None, f"{title}, with a penalty of {penalty:g}") as bar:
-                weights = scales * scipy.optimize.minimize(
+            with (
+                progress(None, f"{title}, with a penalty of {penalty:g}") as bar,
+                # NumPy and SciPy each have threads, which fight over a small problem.
+                pools.limit(limits=1 if inputs.size < _WORTH_THREADS else None, user_api="blas"),
+            ):
+                weights = scales * minimize(
                     objective,
                     (weights / scales).ravel(),
                     (scales, decay),

@@ -154,6 +154,7 @@ def test_a_frozen_backbone_runs_once_for_each_image(question_scenes, monkeypatch
         seen.append(len(pixels))
         return to_numpy(backbone(pixels))
 
+    monkeypatch.setattr("relvit_keras.data.cache._CPU_BATCH_SIZE", 8)
     monkeypatch.setattr(backbone, "predict_on_batch", run)
     with pytest.raises(KeyboardInterrupt):
         store_features(backbone, table, 8)
