@@ -75,3 +75,19 @@ def test_a_weight_that_trains_inside_a_frozen_block_is_not_cut_off():
     assert transformer.frozen_depth() == 1
     model.encoder.layers[0].norm1.trainable = True
     assert transformer.frozen_depth() == 0
+
+
+@pytest.mark.quick_on("tensorflow")
+def test_patches_as_a_product_train_as_the_convolution_does():
+    found, (inputs, targets) = [], random_batch()
+    for wrap in (lambda model: model, Opaque):
+        (extractor := dinov2()).trainable = True
+        backbone = Backbone(wrap(extractor), [0.5] * 3, prefix_tokens=1, image_size=8)
+        keras.utils.set_random_seed(1)
+        model = rk.models.InteractionClassifier(backbone, list("abc"))
+        model.compile(keras.optimizers.SGD(1.0), rk.losses.InteractionLoss(), run_eagerly=True)
+        before = values(extractor.embeddings.patch_embeddings.weights)
+        model.train_on_batch(inputs["image"], targets)
+        found.append(values(extractor.embeddings.patch_embeddings.weights))
+        assert np.abs(found[-1][0] - before[0]).max() > 1e-3
+    assert_all_close(*found, atol=1e-5)
