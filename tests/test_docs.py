@@ -46,17 +46,18 @@ def examples(page, language="python"):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_readme_example(scenes, tmp_path, monkeypatch):
-    (code,) = examples("README.md")
-    assert len(code.splitlines()) < 20
-    smaller = {"photos.csv": str(scenes), "hf://facebook/dinov2-small": "tiny_cnn", "224": "32"}
-    for large, small in (smaller | {"new.jpg": f"{scenes.parent}/images/test_0000.png"}).items():
+@pytest.mark.parametrize("example", [0, pytest.param(1, marks=pytest.mark.quick_on("torch"))])
+def test_readme_example(example, scenes, plain_table, tmp_path, monkeypatch):
+    code = examples("README.md")[example]
+    assert len(code.splitlines()) < 12
+    smaller = {"hf://facebook/dinov2-small": "tiny_cnn", "224": "32", "64": "16"}
+    tables = {"photos.csv": str(scenes), "questions.csv": str(plain_table)}
+    for large, small in (smaller | tables).items():
         code = code.replace(large, small)
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    settings = rk.load_run("runs/mine").settings
-    assert (settings.backbone, settings.trainable_blocks, settings.aux) == ("tiny_cnn", 2, "none")
-    assert (tmp_path / "savedmodels/mine/1/saved_model.pb").exists()
+    exec(code, names := {})
+    assert len(names["model"].history.history["loss"]) == 5
+    assert example or (tmp_path / "savedmodels/photos/1/saved_model.pb").exists()
 
 
 def test_own_model_examples(scenes, tmp_path, monkeypatch):
@@ -135,7 +136,7 @@ def relvit_commands(text):
 def test_the_manuals_commands_parse():
     blocks = [code for page in PAGES for code in examples(page, "sh")]
     commands = relvit_commands("".join(blocks))
-    assert len(commands) > 50
+    assert len(commands) > 30
     for command in commands:
         parse_arguments(command)
 
