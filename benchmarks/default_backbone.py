@@ -40,4 +40,5 @@ trials = {
 }
 for name in [flags.only] if flags.only else trials:
     with TemporaryDirectory() as folder:
-        print(name, scores({"set aside": rk.train(table, folder, trials[name]).evaluate()["test"]}))
+        found = rk.train(table, folder, trials[name]).evaluate()["test"]
+    print(name, scores({"set aside": {key: found[key] for key in found if "per_" not in key}}))
