@@ -103,7 +103,7 @@ def race_step(_: Path, folder: Path) -> _Rows:
         seconds = alternate([package, baseline], 3, 20 if gpu else 2)
         peaks = [side.facts()["peak_bytes"] / 1e9 for side in (package, baseline)]
     sides = [{"seconds": s, "peak, GB": peak} for s, peak in zip(seconds, peaks, strict=True)]
-    return _beside("step", "float32", STEP_WORK, *sides)
+    return [row | {"GPU": gpu} for row in _beside("step", "float32", STEP_WORK, *sides)]
 
 
 def race_views(photos: Path, folder: Path) -> _Rows:
@@ -152,7 +152,7 @@ def main() -> None:
             rows += races[name](photos, folder)
     print(tabulate(rows, "keys", floatfmt=".2f"), processor(), sep="\n")
     if arguments.json:
-        print(json.dumps({"hardware": processor(), "rows": rows}))
+        print(json.dumps({"processor": processor(), "rows": rows}))
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Settings:
         "hf://ORG/MODEL, a folder, a .keras or .pth file, or one of pvt_v2_b0 to pvt_v2_b5. tiny "
         "and tiny_cnn are small, untrained backbones that need no download.",
         unset=f"{sources.SIGLIP}, frozen; or {sources.DINOV2} if any flag is about the image's "
-        "size, the epochs, fine-tuning, RelViT, the head or the model",
+        "size, the updates, fine-tuning, RelViT, the head, the loss or the model",
         metavar="NAME", init_from="always",
     )
     image_size: int | None = setting(
@@ -351,7 +351,7 @@ class Settings:
     )
     distribute: bool = setting(
         False, "Split each batch across all devices, on TensorFlow or JAX.",
-        resume="free", compare="never", of_epochs=True,
+        resume="free", compare="never", of_epochs=True, keeps_siglip=True,
     )
     checkpoint_minutes: float = setting(
         10.0,
@@ -361,7 +361,7 @@ class Settings:
     tensorboard: bool = setting(
         False,
         "Write each epoch's losses and scores for TensorBoard, to tensorboard/ in the run folder.",
-        resume="free", of_epochs=True,
+        resume="free", of_epochs=True, keeps_siglip=True,
     )
     init_from: str | None = setting(
         None,

@@ -1,12 +1,16 @@
 """What the package needs of Keras that Keras keeps private."""
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import keras
 
 from relvit_keras._typing import Tensor
+
+_ONE_LOADER = threading.RLock()
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -22,13 +26,20 @@ def avoid_cudnn_attention(model: keras.Layer) -> None:
                 layer._flash_attention = False
 
 
-def skipping_random_kernels() -> AbstractContextManager[Any]:
+@contextmanager
+def skipping_random_kernels() -> Iterator[None]:
     """For layers whose weights are about to be loaded. Drawing them takes as long as that does."""
 
-    def zeros(_: Any, shape: Any, dtype: Any = None, **__: Any) -> Tensor:
-        return keras.ops.zeros(shape, dtype)
+    def zeros_here(initializer: Any, shape: Any, dtype: Any = None, **options: Any) -> Tensor:
+        is_here = threading.get_ident() == loader
+        return (
+            keras.ops.zeros(shape, dtype) if is_here else draw(initializer, shape, dtype, **options)
+        )
 
-    return patch.object(keras.initializers.VarianceScaling, "__call__", zeros)
+    with _ONE_LOADER:
+        loader, draw = threading.get_ident(), keras.initializers.VarianceScaling.__call__
+        with patch.object(keras.initializers.VarianceScaling, "__call__", zeros_here):
+            yield
 
 
 def own_statistics(layer: keras.Layer) -> list[keras.Variable]:

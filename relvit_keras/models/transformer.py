@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
-from unittest.mock import patch
 
 import keras
 from keras import ops
@@ -130,7 +129,8 @@ def _patches_as_a_product(stem: keras.Layer) -> Iterator[None]:
     with ExitStack() as patched:
         for layer in all_layers(stem) if keras.backend.backend() == "tensorflow" else ():
             if isinstance(layer, keras.layers.Conv2D) and _trains(layer):
-                patched.enter_context(patch.dict(vars(layer), convolution_op=_project_patches))
+                vars(layer)["convolution_op"] = _project_patches
+                patched.callback(vars(layer).pop, "convolution_op", None)
         yield
 
 

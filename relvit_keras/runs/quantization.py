@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy
 
-from relvit_keras.data.tables.records import Record
+from relvit_keras.data.tables.records import TRAIN, Record
 from relvit_keras.errors import InputError, require_choice
 from relvit_keras.files import read_json, write_json
 from relvit_keras.runs.onnx_export import OnnxExport
@@ -38,7 +38,9 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
             f"no row of {run.folder.path} has any of these labels, so a quantised model can't be "
             "checked. Leave quantize out"
         )
-    rows = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))[:_ROWS]]
+    rows = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))]
+    # Held-out rows first: the model is so sure of the others that they hide a small loss.
+    rows = sorted(rows, key=lambda row: row.split == TRAIN)[:_ROWS]
     run.require_unchanged(rows)
 
     def quantize_version(path: Path) -> None:

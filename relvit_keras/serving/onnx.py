@@ -64,6 +64,7 @@ def quantize(file: Path) -> None:
     second = [x for x in shapes.keys() - first if shapes[x][::-1] in shapes.values()]
     if not first:
         raise InputError("nothing was exported: this model has no dense layer to quantise")
+    disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # They log each node, and advise steps that gain nothing here.
     try:
         quantize_dynamic(model, file, ["MatMul"], per_channel=True, nodes_to_quantize=first)
@@ -77,7 +78,7 @@ def quantize(file: Path) -> None:
         )
         blockwise.process()
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
     onnx.save(blockwise.model.model, file)
 
 

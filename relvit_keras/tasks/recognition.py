@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.backbones.siglip import TextTower, has_text_tower
-from relvit_keras.backbones.sources import is_pretrained
+from relvit_keras.backbones.sources import SIGLIP, is_pretrained
 from relvit_keras.choices import (
     HEAD_LEARNING_RATE,
     HEADS,
@@ -64,7 +64,8 @@ class Recognition(Task):
         head = choose_head(table.labels, settings.head, has_text) if is_ours else None
         if not reads_text(head) and (settings.descriptions or settings.prompt != PROMPT):
             raise InputError(
-                f"prompt and descriptions are settings of the text head; not of {head}"
+                f"prompt and descriptions are settings of the text head; not of {head}. That "
+                f"needs a backbone such as {SIGLIP}"
             )
         blocks = 0 if has_text and not (settings.asks_for_aux or settings.view_loss) else 2
         rate = HEADS[head].learning_rate if head else HEAD_LEARNING_RATE
@@ -79,7 +80,7 @@ class Recognition(Task):
         }
 
     def on_siglip(self, table: Table) -> dict[str, Any]:
-        if len(table.labels) > 1 and all(row.labels for row in table.rows(TRAIN)):
+        if len(table.labels) > 1 and not _has_negatives(table):
             return {}
         # The text head's softmax can't say that an image has none of the labels.
         return {"head": choose_head(table.labels, None, has_text=False), "pooling": "class"}
@@ -108,10 +109,15 @@ class Recognition(Task):
         if settings.head and not reads_text(settings.head):  # Any other may score unseen labels.
             require_known_val_label(table)
         if settings.exclusive == "on" and len(table.labels) == 1:
-            remedy = "--head flat" if reads_text(settings.head) else "--exclusive off"
+            remedy = "--head flat and no prompt" if reads_text(settings.head) else "--exclusive off"
             raise InputError(
                 f"{table.source} has only the label {some_of(table.labels)}, which a softmax would "
                 f"score 1.0 on every image. Give the other rows a label too, or give {remedy}"
+            )
+        if reads_text(settings.head) and _has_negatives(table):
+            _log.warning(
+                f"{table.source} has rows with no label, from which the text head's softmax learns "
+                "nothing. A new run with no flag gives each label a sigmoid"
             )
         if settings.uses_concepts and table.labels and not table.concepts:
             raise InputError(f"{table.source}: the 'concepts' column is empty; fill or remove it")
@@ -264,6 +270,10 @@ class Recognition(Task):
 
     def _is_ours(self, model: Any) -> bool:
         return bool(kind_of(model, self.name).class_name)
+
+
+def _has_negatives(table: Table) -> bool:
+    return any(row.split in (TRAIN, table.val_split) and not row.labels for row in table.records)
 
 
 def _exclusive(settings: "Settings", table: Table, head: str | None) -> str:

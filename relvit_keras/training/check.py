@@ -57,35 +57,40 @@ def check_table(path: str | os.PathLike[str], settings: Settings, **reading: Any
             "warnings": table_warnings(table),
         }
         if not report["problems"]:
-            run = with_defaults(with_backbone(settings, table), table)
-            report["warnings"] += task_of(table).cut_warnings(table, run)
-            task_of(table).require_ready(table, run)
-        # The dictionary's: with no backbone named, RelViT would have DINOv2.
-        shape = token_shape(settings.backbone, settings.image_side)
+            report |= _of_the_run(table, with_backbone(settings, table), report["warnings"])
     except InputError as error:
         report["problems"] += error.problems
-        return report
+    if report["rows"]:
+        try:
+            report["dictionary"] = _dictionary(table, settings, report["warnings"])
+        except InputError as error:
+            report["problems"] += [x for x in error.problems if x not in report["problems"]]
+    return report
 
-    if shape is None:
-        report["warnings"].append(
+
+def _of_the_run(table: Table, settings: Settings, warnings: list[str]) -> dict[str, Any]:
+    """The sizes of what it stores. Raises if it could not begin."""
+    settings, task = with_defaults(settings, table), task_of(table)
+    warnings += task.cut_warnings(table, settings)
+    task.require_ready(table, settings)
+    require_room(table, settings, shape := token_shape(settings.backbone, settings.image_side))
+    return source_of(settings).footprint(table, shape) if shape else {}
+
+
+def _dictionary(table: Table, settings: Settings, warnings: list[str]) -> dict[str, Any] | None:
+    """As `--aux relvit` would have it, which with no backbone named means DINOv2."""
+    if not (shape := token_shape(settings.backbone, settings.image_side)):
+        warnings.append(
             f"{settings.backbone}: not checked, and the dictionary's size is unknown. Only "
             "training can tell whether this names a backbone"
         )
-    else:
-        tokens, channels = shape
-        concepts, at_most = task_of(table).count_concepts(table, settings)
-        report["dictionary"] = {
-            "concepts": concepts,
-            "queue_size": settings.queue_size,
-            "tokens": tokens,
-            "channels": channels,
-            "bytes": _dictionary_bytes(concepts, shape, settings),
-            "at_most": at_most,
-        }
-        if not report["problems"] and (shape := token_shape(run.backbone, run.image_side)):
-            try:
-                require_room(table, run, shape)
-                report |= source_of(run).footprint(table, shape)
-            except InputError as error:
-                report["problems"] += error.problems
-    return report
+        return None
+    concepts, at_most = task_of(table).count_concepts(table, settings)
+    return {
+        "concepts": concepts,
+        "queue_size": settings.queue_size,
+        "tokens": shape[0],
+        "channels": shape[1],
+        "bytes": _dictionary_bytes(concepts, shape, settings),
+        "at_most": at_most,
+    }

@@ -34,7 +34,8 @@ def with_folds(settings: Settings, table: Table, needs_epochs: bool) -> Settings
         raise InputError(
             "folds needs a frozen backbone (trainable_blocks 0) that sees each image whole, and a "
             "table within the limits of a linear probe. It is for rk.train and `relvit train`, "
-            "with no model, optimizer, loss or callbacks of your own"
+            "with no model, optimizer, loss or callbacks of your own. Beside other flags, it "
+            f"also needs a --backbone, such as {SIGLIP}"
         )
     elif folds > 1 and has_own_val:
         raise InputError(

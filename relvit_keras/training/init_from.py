@@ -161,7 +161,10 @@ def inherit(settings: Settings, folder: RunFolder, brings_weights: bool) -> Sett
     if "max_words" not in given:  # Any length suits the weights, so a new run's table may raise it.
         keep = replace if run.folder == folder else filled_in
         settings = keep(settings, max_words=old.max_words)
-    return replace(settings, **{name: getattr(old, name) for name in taken})
+    values = {name: getattr(old, name) for name in taken}
+    if values.get("trainable_blocks") == 0 and (settings.asks_for_aux or settings.view_loss):
+        values["trainable_blocks"] = 2  # As in a new run: these need a backbone that trains.
+    return replace(settings, **values)
 
 
 def pretrained_versions(settings: Settings) -> dict[str, str | None]:

@@ -51,6 +51,12 @@ def test_one_that_scores_worse_is_not_exported(relvit, run, tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
+def test_one_that_turns_familiar_photos_away_is_not_exported(relvit, run, tmp_path, monkeypatch):
+    found = iter([(90.0, 2.0), (90.0, 6.0)])
+    monkeypatch.setattr("relvit_keras.runs.quantization._measure", lambda *_: next(found))
+    assert "calls 6% unfamiliar" in relvit("export", run, "--to", tmp_path, *INT8, status=1)
+
+
 def test_what_cannot_be_checked_is_refused_at_once(run, tmp_path):
     run, options = rk.load_run(run), {"format": "onnx", "quantize": "int8"}
     with pytest.raises(rk.InputError, match="quantize is for the format 'onnx'"):

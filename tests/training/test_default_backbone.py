@@ -1,7 +1,9 @@
 """Which backbone a run gets if it names none, and the precision of its stored features."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import keras
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ import relvit_keras as rk
 from relvit_keras import backend
 from relvit_keras.backbones import hub_cache, sources
 from relvit_keras.backbones.sources import DINOV2, SIGLIP
+from relvit_keras.backend.internals import skipping_random_kernels
 from relvit_keras.cli.arguments import parse_arguments
 from relvit_keras.files import read_json
 from relvit_keras.settings import from_flags
@@ -44,6 +47,7 @@ def small_default(checkpoint, monkeypatch):
         ("--prompt the{} --image-size 128", SIGLIP, 5),
         ("--head text", SIGLIP, 5),
         ("--epochs 0", SIGLIP, None),
+        ("--tensorboard", SIGLIP, None),
         ("--epochs 3", DINOV2, None),
         ("--image-size 224", DINOV2, None),
         ("--trainable-blocks 0", DINOV2, None),
@@ -95,6 +99,35 @@ def test_with_no_flag_it_trains_into_runs_and_resumes(
     assert relvit("train", things, "--resume", "--json") == scores
     assert "began with" in relvit("train", things, "--resume", "--backbone", DINOV2, status=1)
     assert "runs/things" in relvit("train", things, status=1)
+
+
+def test_a_later_run_unfreezes_it_for_relvit(things, small_default, tmp_path):
+    rk.train(things, tmp_path / "first", Settings(folds=1))
+    for aux, blocks in {None: 0, "relvit": 2}.items():
+        settings = Settings(init_from=str(tmp_path / "first"), aux=aux)
+        found = resolved(things, tmp_path / "second", settings).settings
+        assert (found.backbone, found.trainable_blocks) == (SIGLIP, blocks)
+
+
+def test_negatives_among_the_validation_rows_count_too(things, tmp_path):
+    table = rk.data.load_table(things)
+    rows = (
+        replace(x, labels=(), concepts=()) if x is table.rows("val")[0] else x
+        for x in table.records
+    )
+    assert (
+        resolved(replace(table, records=tuple(rows)), tmp_path, Settings()).settings.head == "flat"
+    )
+
+
+def test_another_threads_layers_start_at_random_while_a_model_loads():
+    def kernel():
+        (layer := keras.layers.Dense(3)).build((None, 3))
+        return layer.kernel.numpy()
+
+    with skipping_random_kernels(), ThreadPoolExecutor(1) as other:
+        assert not kernel().any() and other.submit(kernel).result().all()
+    assert kernel().all()
 
 
 @pytest.mark.parametrize("kept", [("box",), ("box", "cone")])
