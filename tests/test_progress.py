@@ -38,6 +38,7 @@ def test_so_does_any_other_long_job(clock, caplog, capsys):
 
 
 def test_the_command_prints_it(relvit, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("relvit_keras.training.recorder._SECONDS_BETWEEN_READS", 0)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     flags = "--backbone", "tiny_cnn", "--image-size", 16, "--epochs", 1
     lines = relvit("train", scenes, "--out", tmp_path, *flags).splitlines()

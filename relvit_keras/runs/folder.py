@@ -16,6 +16,7 @@ from relvit_keras.data.tables.sheets import Hints
 from relvit_keras.errors import InputError
 from relvit_keras.files import PARTIAL, read_json, write_json
 from relvit_keras.language.encoder import QuestionEncoder
+from relvit_keras.language.parser import parser_folder
 from relvit_keras.runs.lineage import Lineage, write_lineage
 from relvit_keras.runs.migrate import FORMAT_VERSION, TABLE_RULES, upgrade_manifest
 from relvit_keras.runs.rows import is_inside, write_rows
@@ -241,3 +242,10 @@ def best_epoch(history: Sequence[Mapping[str, float]], score: str) -> int:
     if score not in history[-1]:
         return int(history[-1]["epoch"])
     return int(max(history, key=lambda logs: (logs[score], -logs["val_loss"]))["epoch"])
+
+
+def require_outside(parser: str, folder: Path) -> None:
+    """spaCy runs what a model's files tell it to, so a run or an export may not bring its own."""
+    found = parser_folder(parser)
+    if os.pardir in found.parts or (found.exists() and is_inside(found, folder)):
+        raise InputError(f"{folder} brings its own parser, {parser!r}, which could run code")

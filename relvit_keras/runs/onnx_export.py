@@ -18,8 +18,8 @@ from relvit_keras.errors import InputError, counted, some_of
 from relvit_keras.files import read_json
 from relvit_keras.language.encoder import QuestionEncoder, WordPieces
 from relvit_keras.metrics.thresholds import Thresholds
-from relvit_keras.runs.prediction import Replies
-from relvit_keras.runs.run import distinct_names, require_outside
+from relvit_keras.runs.folder import require_outside
+from relvit_keras.runs.prediction import Replies, distinct_names
 from relvit_keras.serving.protocol import (
     FORMATS,
     ONNX,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from unicodedata import normalize
 
 import numpy as np
 import scipy
@@ -62,6 +63,14 @@ def predict(
 
     thresholds = run.thresholds()
     return _each_part(run, parts, results, "Predicting", skip_bad_images, total)
+
+
+def distinct_names(labels: Iterable[str]) -> list[str]:
+    given = [labels] if isinstance(labels, str) else list(labels)
+    names = [normalize("NFC", str(label).strip()) for label in given]
+    if isinstance(labels, str) or not all(names) or not 0 < len(set(names)) == len(names):
+        raise InputError(f"labels must be a list of distinct names; got {labels!r:.200}")
+    return names
 
 
 def as_scores(outputs: NDArray[Any], activation: str) -> NDArray[Any]:

@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import scipy
@@ -24,14 +23,13 @@ from relvit_keras.datasets.benchmark import Benchmark
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.files import is_short_for, read_json, write_json
 from relvit_keras.language.encoder import QuestionEncoder
-from relvit_keras.language.parser import parser_folder
 from relvit_keras.metrics.thresholds import Thresholds
 from relvit_keras.runs import calibration, evaluation, familiar, prediction
-from relvit_keras.runs.folder import RunFolder
+from relvit_keras.runs.folder import RunFolder, require_outside
 from relvit_keras.runs.lineage import Lineage, read_lineage
 from relvit_keras.runs.migrate import upgrade_model
 from relvit_keras.runs.out_of_fold import Folds, read_folds
-from relvit_keras.runs.rows import StoredRows, is_inside, read_rows
+from relvit_keras.runs.rows import StoredRows, read_rows
 from relvit_keras.runs.tables import read_other_table
 from relvit_keras.settings import Settings
 from relvit_keras.tasks.sources import Source, image_batches, source_of
@@ -485,7 +483,7 @@ class Run:
 
     def with_labels(self, labels: Iterable[str] | None) -> "Run":
         """The run as it would be with an output for exactly these labels, known or new."""
-        names = self.labels if labels is None else distinct_names(labels)
+        names = self.labels if labels is None else prediction.distinct_names(labels)
         if names == self.labels:
             return self
         if self._relabelled is None or self._relabelled.labels != names:
@@ -552,13 +550,6 @@ def runs_behind(*models: Any) -> list[Run]:
     return list(dict.fromkeys(filter(None, (getattr(x, _TRAINED_IN, None) for x in weights))))
 
 
-def require_outside(parser: str, folder: Path) -> None:
-    """spaCy runs what a model's files tell it to, so a run or an export may not bring its own."""
-    found = parser_folder(parser)
-    if os.pardir in found.parts or (found.exists() and is_inside(found, folder)):
-        raise InputError(f"{folder} brings its own parser, {parser!r}, which could run code")
-
-
 def _restore_paths(model: Any, settings: Settings) -> None:
     """`model.keras` holds only the names of the user's files, and `run.json` where they are."""
     from relvit_keras.backend.internals import all_layers
@@ -575,11 +566,3 @@ def _restore_paths(model: Any, settings: Settings) -> None:
             layer.source = whole(layer.source, settings.text_encoder)
         elif isinstance(encoder := getattr(layer, "encoder", None), QuestionEncoder):
             layer.encoder = replace(encoder, parser=whole(encoder.parser, settings.parser))
-
-
-def distinct_names(labels: Iterable[str]) -> list[str]:
-    given = [labels] if isinstance(labels, str) else list(labels)
-    names = [normalize("NFC", str(label).strip()) for label in given]
-    if isinstance(labels, str) or not all(names) or not 0 < len(set(names)) == len(names):
-        raise InputError(f"labels must be a list of distinct names; got {labels!r:.200}")
-    return names

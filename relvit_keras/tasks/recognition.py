@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 
 _log = logging.getLogger(__name__)
+_ASK_FOR_TEXT = {"backbone", "head", "prompt", "descriptions", "epochs"}
 
 
 class Recognition(Task):
@@ -106,7 +107,10 @@ class Recognition(Task):
         return {"unseen": unseen}, rule
 
     def require_ready(self, table: Table, settings: "Settings") -> None:
-        if settings.head and not reads_text(settings.head):  # Any other may score unseen labels.
+        # A text head can score unseen labels, but unasked for, those are likelier a misread table.
+        if settings.head and not (
+            reads_text(settings.head) and settings.given.keys() & _ASK_FOR_TEXT
+        ):
             require_known_val_label(table)
         if settings.exclusive == "on" and len(table.labels) == 1:
             remedy = "--head flat and no prompt" if reads_text(settings.head) else "--exclusive off"

@@ -81,7 +81,7 @@ def test_a_weight_that_trains_inside_a_frozen_block_is_not_cut_off():
 def test_patches_as_a_product_train_as_the_convolution_does():
     found, (inputs, targets) = [], random_batch()
     for wrap in (lambda model: model, Opaque):
-        (extractor := dinov2()).trainable = True
+        (extractor := dinov2()).embeddings.trainable = True
         backbone = Backbone(wrap(extractor), [0.5] * 3, prefix_tokens=1, image_size=8)
         keras.utils.set_random_seed(1)
         model = rk.models.InteractionClassifier(backbone, list("abc"))
