@@ -70,8 +70,9 @@ def mean_ap(rows: Any, found: Any, columns: Any) -> float:
 
 fitted, held = ([train[n] for n in part] for part in folds_of(train, 5, seed=0)[0])
 trials = list(product({False, has_pairs}, {False, is_exclusive}, STRENGTHS))
-for name, *how in (SIGLIP, "class", run.settings.features_dtype), (DINOV2, "class+mean", None):
-    store = frozen_features(name, *how)
+for name, pooling in {SIGLIP: "class", DINOV2: "class+mean"}.items():
+    policy = run.settings.features_dtype if name == run.settings.backbone else None
+    store = frozen_features(name, pooling, policy)
     tried = {trial: mean_ap(held, scores(trial, store, fitted, held), seen) for trial in trials}
     for title, columns in {"seen": seen, "unseen": ~seen}.items():
         able = [trial for trial in trials if trial[0] or title == "seen"]
@@ -80,7 +81,6 @@ for name, *how in (SIGLIP, "class", run.settings.features_dtype), (DINOV2, "clas
             score = mean_ap(test, scores(best, store, train, test), columns)
             print(f"{name}, {title}: {score:.1f} (by parts, softmax, C: {best})")
 found = run.evaluate()["test"]
-print(
-    "the run:",
-    {x: round(found.get(x, found)["map"], 1) for x in ("seen", "unseen")[: 2 - all(seen)]},
-)
+print(f"the run, seen: {found.get('seen', found)['map']:.1f}")
+if "unseen" in found:
+    print(f"the run, unseen: {found['unseen']['map']:.1f}")

@@ -78,7 +78,7 @@ def _resnet(depth: int, channels: int) -> dict[str, Any]:
 
 
 # The `config.json` of each other model that is built untrained with no download.
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, dict[str, Any]] = {
     SIGLIP: {"model_type": "siglip"},  # Its sizes are the defaults of `transformers`.
     DINOV2: _TRANSFORMER
     | {

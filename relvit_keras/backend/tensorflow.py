@@ -128,8 +128,9 @@ class Devices(OneDevice):
         return tf.distribute.get_strategy().num_replicas_in_sync
 
     def gpu_generation(self) -> int:
-        gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-        return next(gpus, {}).get("compute_capability", [0])[0]
+        if not (gpus := tf.config.get_visible_devices("GPU")):
+            return 0
+        return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", [0])[0]
 
     def loss_divisor(self) -> int:
         return self.count()

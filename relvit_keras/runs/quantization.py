@@ -69,7 +69,7 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
 
 def _measure(run: "Run", file: Path, rows: Sequence[Record], title: str) -> tuple[float, float]:
     """The file's score, and the percentage of these rows that it calls unfamiliar."""
-    export = OnnxExport(file, run.encoder and run.encoder.parser)
+    export = OnnxExport(file, run.encoder.parser if run.encoder else None)
     _, outputs, verdicts = zip(*export.outputs(run.task.queries(rows), title), strict=True)
     ranks = np.array(outputs)
     if export.activation == "softmax":

@@ -146,7 +146,7 @@ def test_nothing_is_overwritten(relvit, run, scenes, tmp_path):
     ("flags", "message"),
     [
         (["--backbone", "huge"], "huge: no such backbone"),
-        (["--epochs", 0], "epochs must be above 0"),
+        (["--backbone", "tiny", "--epochs", 0], "epochs must be above 0"),
         (["--aux", "relvit", "--trainable-blocks", 0], "could change nothing"),
         (["--backbone", "tiny", "--pooling", "class"], "needs a class token"),
     ],

@@ -51,7 +51,7 @@ def test_bad_arguments_load_no_backend(run, scenes, tmp_path):
         ["export", run, "--to", tmp_path / "out", "--top", 0],
         ["report", run, tmp_path / "gone.csv"],
         ["train", scenes, "--out", run],
-        ["train", scenes, "--out", tmp_path / "new", "--epochs", 0],
+        ["train", scenes, "--out", tmp_path / "new", "--backbone", "tiny", "--epochs", 0],
         ["compare", scenes, "--out", tmp_path / "new", "--variant", "alone="],
     ]
     lines, errors = fresh(*commands)

@@ -108,6 +108,7 @@ def test_photos_that_are_replaced_while_they_are_stored_poison_nothing(
         return predict(pixels)
 
     with monkeypatch.context() as patch, pytest.raises(rk.InputError, match="has changed"):
+        patch.setattr("relvit_keras.data.cache._CPU_BATCH_SIZE", 4)  # It reads one batch ahead.
         patch.setattr(backbone, "predict_on_batch", replacing)
         store_features(backbone, table, SIZE)
     shutil.copytree(kept, table.source, dirs_exist_ok=True)
