@@ -33,8 +33,8 @@ def test_it_scores_as_the_run_does_and_says_so(relvit, run, things, tmp_path, mo
             [sorted((x["label"], x["score"]) for x in r["predictions"]) for r in results]
         )
 
-    gaps = np.abs(scores(tmp_path)[..., 1].astype(float) - scores(run)[..., 1].astype(float))
-    assert 0 < gaps.mean() < 0.02
+    quantized, exact = (scores(model)[..., 1].astype(float) for model in (tmp_path, run))
+    assert 0 < np.abs(quantized - exact).mean() < np.abs(exact[::-1] - exact).mean() / 3
 
 
 def test_one_that_scores_worse_is_not_exported(relvit, run, tmp_path, monkeypatch):
