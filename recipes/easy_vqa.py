@@ -3,7 +3,7 @@
     pip install easy-vqa
     python recipes/easy_vqa.py --out runs/easy-vqa
 
-`docs/results.md` has that run's score and time. `KERAS_BACKEND` picks the backend.
+`KERAS_BACKEND` picks the backend.
 """
 
 import argparse

@@ -12,7 +12,7 @@ over paired seeds. The main one is `parser` against `none` on B, with a 95% inte
 eleven have wider intervals, which hold together at 95%. The study holds only if `none` passes
 99% on A.
 
-`docs/results.md` has the result and its time.
+`docs/results.md` has the result.
 """
 
 from functools import cache, partial

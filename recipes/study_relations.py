@@ -2,7 +2,7 @@
 
     python recipes/study_relations.py
 
-The scenes are generated. `docs/results.md` has the result and its time.
+The scenes are generated. `docs/results.md` has the result.
 """
 
 from dataclasses import replace
