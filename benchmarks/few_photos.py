@@ -32,21 +32,22 @@ def features_of(run: Any, rows: list[rk.data.Record]) -> Any:
 
 
 def cross_validated(run: Any, head: Any, rows: list[rk.data.Record]) -> Any:
-    """The out-of-fold logits. The head is left fitted to all of the rows."""
+    """The rows that a fold held out, and their logits. The head is left fitted to all rows."""
     features, splits = features_of(run, rows), folds_of(rows, 5, seed=0)
     regression = Regression.of(head, features, multi_hot(rows, run.labels), None)
     choice = regression.choose(splits, "")
-    outputs = held_out_outputs(head, features, splits, choice)[1]
+    held, outputs = held_out_outputs(head, features, splits, choice)
     next(regression.fits(np.arange(len(rows)), [choice.penalty], "")).assign_to(head)
-    return outputs
+    return held, outputs
 
 
 def coverage(run: Any, head: Any) -> str:
     train, test, found = run.rows.rows("train"), run.rows.rows("test")[:1000], []
     for seed in range(DRAWS):
         rows = [train[n] for n in np.random.default_rng(seed).permutation(len(train))[:PHOTOS]]
-        ranks = log_softmax(cross_validated(run, head, rows).astype(float), axis=1)
-        scores = summarize(multi_hot(rows, run.labels), ranks, run.labels, Bootstrap(range(PHOTOS)))
+        held, outputs = cross_validated(run, head, rows)
+        targets, ranks = multi_hot(rows, run.labels)[held], log_softmax(outputs.astype(float), 1)
+        scores = summarize(targets, ranks, run.labels, Bootstrap(range(len(held))))
         logits = ops.convert_to_numpy(head(features_of(run, test))).astype(float)
         truth = mean_average_precision(multi_hot(test, run.labels), log_softmax(logits, axis=1))
         found.append([*scores["interval"], truth])
@@ -64,8 +65,11 @@ def audited(run: Any, head: Any) -> str:
     for n in swapped:
         other = rng.choice([label for label in run.labels if label not in rows[n].labels])
         rows[n] = replace(rows[n], labels=(str(other),))
-    pairs = zip(multi_hot(rows, run.labels), cross_validated(run, head, rows), strict=True)
-    first = np.argsort([judged(own, logits, True)[0] for own, logits in pairs])[: len(swapped)]
+    held, outputs = cross_validated(run, head, rows)
+    pairs = zip(multi_hot(rows, run.labels)[held], outputs, strict=True)
+    first = held[
+        np.argsort([judged(own, logits, True)[0] for own, logits in pairs])[: len(swapped)]
+    ]
     share = np.isin(first, swapped).mean()
     return f"With {len(swapped)} labels swapped, {share:.0%} of audit's first that many are those."
 
