@@ -447,6 +447,13 @@ class Settings:
             return self.aux != "none"
         return any(DECLARED[name].relvit for name in self.given)
 
+    @property
+    def asks_for_words(self) -> bool:
+        """Whether you gave a setting that only the text head has."""
+        given = self.given
+        has_sentences = bool(given.keys() & {"prompt", "descriptions"})
+        return has_sentences or choices.reads_text(given.get("head")) or given.get("epochs") == 0
+
     def for_table(self, table: Table) -> "Settings":
         """Return a copy with the defaults filled in that depend on the table or on each other.
 

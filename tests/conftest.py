@@ -115,6 +115,15 @@ def things(scenes):
     return path
 
 
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    """The folder of a small SigLIP checkpoint."""
+    from tests.backbones.checkpoints import save_checkpoint
+
+    save_checkpoint("siglip", folder := tmp_path_factory.mktemp("siglip"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def question_scenes(tmp_path_factory):
     """The same, with questions, and with rows in condition B."""

@@ -211,23 +211,22 @@ class TextTower:
             row[: len(own)] = own
         return ids
 
-    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+    def embed(self, texts: Sequence[str], policy: str | None = None) -> NDArray[np.float32]:
         """(texts, C), not normalised."""
+        from relvit_keras.backend import devices
         from relvit_keras.progress import progress  # Late, as an untrained backbone needs no tqdm.
 
         # Only the pieces that occur: SigLIP 2's whole table would take 0.8 GB.
         used, places = np.unique(ids := self.token_ids(texts), return_inverse=True)
         places = places.reshape(ids.shape).astype(np.int32)
-        encoder = self._encoder(used.tolist())
+        predict = devices.local_predictor(self._encoder(used.tolist(), policy or "float32"))
         # Batches of one size, so that the tower is traced once.
         count = -(-len(texts) // _TEXTS_A_BATCH)
         batches = np.resize(places, (count, -(-len(texts) // count), ids.shape[1]))
-        parts = [
-            encoder.predict_on_batch({"token_ids": x}) for x in progress(batches, "Reading labels")
-        ]
-        return np.concatenate(parts)[: len(texts)]
+        parts = [predict({"token_ids": x}) for x in progress(batches, "Reading labels")]
+        return np.concatenate(parts).astype(np.float32)[: len(texts)]
 
-    def _encoder(self, pieces: list[int]) -> Any:
+    def _encoder(self, pieces: list[int], policy: str) -> Any:
         from keras_hub.models import SigLIPTextEncoder
 
         from relvit_keras.backend.internals import skipping_random_kernels
@@ -239,7 +238,7 @@ class TextTower:
                 sizes["hidden_size"],
                 max_sequence_length=sizes["max_position_embeddings"],
                 projection_dim=sizes.get("projection_size"),
-                dtype="float32",
+                dtype=policy,
                 **tower_arguments(self._folder, sizes),
             )
         words, positions = encoder.embedding.token_embedding, encoder.embedding.position_embedding
@@ -284,10 +283,12 @@ def sentences_of(
     return [[texts] if isinstance(texts, str) else list(texts) for texts in own]
 
 
-def embed_sentences(backbone: str, groups: Sequence[Sequence[str]]) -> NDArray[np.float32]:
+def embed_sentences(
+    backbone: str, groups: Sequence[Sequence[str]], policy: str | None = None
+) -> NDArray[np.float32]:
     """Each group's mean embedding, scaled as `embed_labels` says."""
     tower, texts = TextTower(backbone), list(dict.fromkeys(x for own in groups for x in own))
-    vectors = dict(zip(texts, unit_length(tower.embed(texts)), strict=True))
+    vectors = dict(zip(texts, unit_length(tower.embed(texts, policy)), strict=True))
     gc.collect()  # Its layers refer to each other, and hold 0.35 GB.
     means = [np.mean([vectors[text] for text in own], axis=0) for own in groups]
     return tower.scale * unit_length(np.stack(means))

@@ -22,6 +22,7 @@ from relvit_keras.backend.base import (
     Weights,
     as_train_step,
 )
+from relvit_keras.backend.products import dense_as_products
 from relvit_keras.errors import InputError
 
 
@@ -142,9 +143,15 @@ class Devices(OneDevice):
             mirrored.with_whole_batch(change, tensors)
 
     def local_predictor(self, model: keras.Model) -> Callable[[Any], Any]:
-        if self.count() == 1:
-            return model.predict_on_batch
-        return tf.function(lambda inputs: model(inputs, training=False))
+        predict = model.predict_on_batch
+        if self.count() > 1:
+            predict = tf.function(lambda inputs: model(inputs, training=False))
+
+        def outputs(inputs: Any) -> Any:
+            with dense_as_products(model):
+                return predict(inputs)
+
+        return outputs
 
 
 outside_trace = tf.init_scope

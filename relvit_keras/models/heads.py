@@ -30,6 +30,7 @@ class Head(keras.layers.Layer):
 
     dense: keras.layers.Dense
     can_score = "the labels that its table had"
+    has_uneven_channels = False  # Whether a regression does better to standardise its inputs.
 
     def __init__(self, labels: Sequence[str], exclusive: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -157,6 +158,8 @@ class TextHead(Head):
     `text` is fixed. The other two start at zero, and pairs share them, so an unseen pair gains from
     what its verb and its object learn elsewhere. A label that is no pair has one vector of its own.
     """
+
+    has_uneven_channels = True
 
     def __init__(self, labels: Sequence[str], exclusive: bool = False, **kwargs: Any) -> None:
         super().__init__(labels, exclusive, **kwargs)

@@ -1,7 +1,6 @@
 """A DINOv2, ViT or SigLIP as a stem, blocks and an end, which can run apart."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -9,6 +8,7 @@ from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.backend.internals import all_layers
+from relvit_keras.backend.products import patches_as_products
 
 
 class Transformer(NamedTuple):
@@ -33,7 +33,8 @@ class Transformer(NamedTuple):
         return tuple(inputs.shape[1:]) == self.token_shape
 
     def embed(self, images: Tensor) -> Tensor:
-        with _patches_as_a_product(self.stem):
+        convolutions = (x for x in all_layers(self.stem) if isinstance(x, keras.layers.Conv2D))
+        with patches_as_products(filter(_trains, convolutions)):
             tokens = self.stem(images)
         return ops.reshape(tokens, (-1, *self.token_shape))  # A trace loses the count.
 
@@ -121,29 +122,6 @@ _SPLITS = {"DINOV2Backbone": _dinov2, "ViTBackbone": _vit, "SigLIPTokens": _sigl
 
 def _shapes(model: Any) -> tuple[Any, Any]:
     return tuple(model.image_shape), tuple(model.output.shape[1:])
-
-
-@contextmanager
-def _patches_as_a_product(stem: keras.Layer) -> Iterator[None]:
-    """oneDNN takes longer over this convolution's gradient than over the rest of a small ViT."""
-    with ExitStack() as patched:
-        for layer in all_layers(stem) if keras.backend.backend() == "tensorflow" else ():
-            if isinstance(layer, keras.layers.Conv2D) and _trains(layer):
-                vars(layer)["convolution_op"] = _project_patches
-                patched.callback(vars(layer).pop, "convolution_op", None)
-        yield
-
-
-def _project_patches(images: Tensor, kernel: Tensor) -> Tensor:
-    """The convolution whose stride is its size."""
-    size, _, channels, width = kernel.shape
-    rows, columns = (side // size for side in images.shape[1:3])
-    whole = images[:, : rows * size, : columns * size]
-    patches = ops.swapaxes(ops.reshape(whole, (-1, size, columns, size * channels)), 1, 2)
-    flat = ops.reshape(patches, (-1, size * size * channels))
-    return ops.reshape(
-        ops.matmul(flat, ops.reshape(kernel, (-1, width))), (-1, rows, columns, width)
-    )
 
 
 def _trains(layer: keras.Layer) -> bool:

@@ -48,9 +48,9 @@ def explain(run: "Run", query: Queries, label: str | None) -> NDArray[np.float32
     column = run.labels.index(label) if label in run.labels else 0
     whole, *hidden = _log_odds(run, outputs, outputs[0].argmax() if label is None else column)
     drops = (whole - np.reshape(hidden, (_WINDOWS, _WINDOWS))).clip(0)
-    # Each window's drop stands at its centre, and fades towards its edges.
-    places, peaks = np.arange(len(pixels)) + 0.5, np.eye(_WINDOWS + 2)[1:-1]
-    spread = np.array([np.interp(places, edges, peak) for peak in peaks])
+    # Half hidden, a thing may look like another. Smoothing moves the peak from its edge to itself.
+    step = len(pixels) / (_WINDOWS + 1)
+    spread = np.exp(-(((np.arange(len(pixels)) + 0.5 - edges[1:-1, None]) / step) ** 2) / 2)
     heat = spread.T @ drops @ spread
     return (heat / (heat.max() or 1)).astype(np.float32)
 

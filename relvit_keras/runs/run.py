@@ -265,7 +265,7 @@ class Run:
 
         Returns:
             An array of shape (size, size), to lay over the image as `data.prepare_image` frames it.
-            It is 1 where hiding the image lowers the score most, and 0 where that doesn't lower it.
+            It is 1 where hiding the image lowers the score most, and near 0 where that doesn't.
         """
         from relvit_keras.runs.explanation import explain
 

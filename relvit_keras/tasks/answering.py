@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,7 @@ _CUT_ON_PURPOSE = "Shorten such a question, or give --max-words to have it cut"
 class Answering(Task):
     name = ANSWERING
     default_model = "mcan"
+    on_siglip: ClassVar[dict[str, Any]] = {"pooling": "class"}
     takes = "needs a question"
     hub_tag = "visual-question-answering"
     activation = "softmax"
@@ -65,9 +66,6 @@ class Answering(Task):
             "learning_rate": settings.learning_rate or kind.rates[preset],
             "framing": self.choose_framing(settings.framing),
         }
-
-    def on_siglip(self, table: Table) -> dict[str, Any]:
-        return {"pooling": "class"}
 
     def choose_framing(self, framing: str | None) -> str:
         if framing == "crop":

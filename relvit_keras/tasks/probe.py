@@ -92,10 +92,13 @@ def cross_validate(classifier: Any, table: Table, settings: "Settings") -> Cross
         if not (splits := folds_of(by_content, settings.folds or 0, settings.seed)):
             raise InputError(f"{table.source}: too few images or groups for folds. Give --folds 1")
 
+    plain = Regression.of(head, features, targets, pos_weight)
+
     def regression(text: NDArray[Any] | None) -> Regression:
-        if text is not None:
-            head.text.assign(text)
-        return Regression.of(head, features, targets, pos_weight)
+        if text is None:
+            return plain
+        head.text.assign(text)
+        return replace(plain, offsets=head.linearized(features.astype(float))[1])
 
     texts: dict[str | None, Any] = {settings.prompt: None}
     if reads_text(classifier.head):

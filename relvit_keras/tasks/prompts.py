@@ -43,7 +43,8 @@ def candidates(
         if labels_in(table, TRAIN).issuperset(labels):  # Else some label has nothing but its words.
             others[None] = [_NO_WORDS] * len(labels)
     tried = {settings.prompt: usual, **{key: own for key, own in others.items() if own != usual}}
-    embeddings = embed_sentences(settings.backbone, [x for own in tried.values() for x in own])
+    groups = [x for own in tried.values() for x in own]
+    embeddings = embed_sentences(settings.backbone, groups, settings.features_dtype)
     return dict(zip(tried, np.split(embeddings, len(tried)), strict=True))
 
 

@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 
 _log = logging.getLogger(__name__)
-_ASK_FOR_TEXT = {"backbone", "head", "prompt", "descriptions", "epochs"}
 
 
 class Recognition(Task):
@@ -63,6 +62,12 @@ class Recognition(Task):
         has_text = has_text_tower(settings.backbone)
         is_ours = bool(KINDS[str(settings.model)].class_name)
         head = choose_head(table.labels, settings.head, has_text) if is_ours else None
+        pooling = {}
+        # The text head's softmax can't say that an image has none of the labels.
+        needs_sigmoids = len(table.labels) == 1 or _has_negatives(table)
+        if reads_text(head) and needs_sigmoids and not (settings.head or settings.asks_for_words):
+            head = choose_head(table.labels, None, has_text=False)
+            pooling = {"pooling": settings.pooling or "class"}
         if not reads_text(head) and (settings.descriptions or settings.prompt != PROMPT):
             raise InputError(
                 f"prompt and descriptions are settings of the text head; not of {head}. That "
@@ -75,16 +80,11 @@ class Recognition(Task):
             "batch_size": settings.batch_size or 16,
             "learning_rate": settings.learning_rate or rate,
             "head": head,
+            **pooling,
             "view_loss": bool(settings.view_loss),
             "exclusive": _exclusive(settings, table, head),
             "framing": self.choose_framing(settings.framing),
         }
-
-    def on_siglip(self, table: Table) -> dict[str, Any]:
-        if len(table.labels) > 1 and not _has_negatives(table):
-            return {}
-        # The text head's softmax can't say that an image has none of the labels.
-        return {"head": choose_head(table.labels, None, has_text=False), "pooling": "class"}
 
     def warnings(self, table: Table, unseen: Sequence[str]) -> list[str]:
         advice = (
@@ -108,9 +108,8 @@ class Recognition(Task):
 
     def require_ready(self, table: Table, settings: "Settings") -> None:
         # A text head can score unseen labels, but unasked for, those are likelier a misread table.
-        if settings.head and not (
-            reads_text(settings.head) and settings.given.keys() & _ASK_FOR_TEXT
-        ):
+        is_asked_for = settings.asks_for_words or "backbone" in settings.given
+        if settings.head and not (reads_text(settings.head) and is_asked_for):
             require_known_val_label(table)
         if settings.exclusive == "on" and len(table.labels) == 1:
             remedy = "--head flat and no prompt" if reads_text(settings.head) else "--exclusive off"

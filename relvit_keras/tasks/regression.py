@@ -1,7 +1,7 @@
 """A classifier's head as a logistic regression on frozen features, with an L2 penalty."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,8 +14,9 @@ from relvit_keras.progress import progress
 _Array = NDArray[Any]
 # The rows to fit to, and the rows that then judge the fit.
 Split = tuple[_Array, _Array]
-_PENALTIES = (10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3)
+_PENALTIES = (10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.01)
 _BIAS_PENALTY = 0.01  # Only keeps the bias of a label with no training row finite.
+_LEAST_VARIANCE = 0.05  # Of the mean one. A channel may hardly vary in a few rows by chance.
 _MOST_TARGETS = 30_000_000  # Rows times labels. A fit holds several arrays of this size.
 _MOST_ROWS = 50_000  # And several copies of their features.
 _WORTH_THREADS = 10_000_000  # Rows times channels.
@@ -50,6 +51,7 @@ class Regression:
     Attributes:
         members: Which of the head's units make up each target, (units, targets).
         pos_weight: For the sigmoids' loss. With None, the loss is a softmax's.
+        standardises: Whether the penalty is as if all channels of the inputs had one spread.
     """
 
     inputs: _Array
@@ -57,6 +59,9 @@ class Regression:
     targets: _Array
     members: Any
     pos_weight: float | None
+    standardises: bool
+    # By the rows. A copy with other offsets shares them.
+    _axes: dict[bytes, tuple[_Array, _Array]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, head: Any, features: _Array, targets: _Array, pos_weight: float | None) -> Self:
@@ -65,7 +70,8 @@ class Regression:
         if pos_weight is not None:  # Each unit has a sigmoid of its own.
             targets, offsets = np.minimum(targets @ members.T, 1), np.zeros(1)
             members = scipy.sparse.eye_array(members.shape[0], format="csr")
-        return cls(inputs, np.broadcast_to(offsets, targets.shape), targets, members, pos_weight)
+        offsets = np.broadcast_to(offsets, targets.shape)
+        return cls(inputs, offsets, targets, members, pos_weight, head.has_uneven_channels)
 
     def choose(self, splits: Sequence[Split], title: str) -> Choice:
         """The penalty falls for as long as the held-out loss does."""
@@ -85,7 +91,9 @@ class Regression:
         has the same minimum, and takes far fewer iterations.
         """
         offsets, targets, members = self._part(rows, competing=rows)
-        mean, axes = _principal_axes(self.inputs[rows])
+        if (key := rows.tobytes()) not in self._axes:
+            self._axes[key] = _principal_axes(self.inputs[rows], self.standardises)
+        mean, axes = self._axes[key]
         inputs = np.c_[(self.inputs[rows] - mean) @ axes, np.ones(len(rows))]
         spreads = np.sum(inputs**2, axis=0)[:, None]
 
@@ -144,11 +152,15 @@ class Regression:
         return value, weights * (scipy.special.expit(logits) - targets)
 
 
-def _principal_axes(inputs: _Array) -> tuple[_Array, _Array]:
+def _principal_axes(inputs: _Array, standardise: bool) -> tuple[_Array, _Array]:
     """The mean, and as columns the directions in which the rows differ from it."""
     centred = inputs - (mean := inputs.mean(axis=0))
-    variances, axes = np.linalg.eigh(centred.T @ centred)
-    return mean, axes[:, variances > 1e-10 * variances[-1]]
+    products, scales = centred.T @ centred, np.ones((len(mean), 1))
+    if standardise and products.any():
+        shares = products.diagonal() / products.diagonal().mean()
+        scales = np.maximum(shares, _LEAST_VARIANCE)[:, None] ** -0.5
+    variances, axes = np.linalg.eigh(scales * products * scales.T)
+    return mean, scales * axes[:, variances > 1e-10 * variances[-1]]
 
 
 def _members(head: Any) -> Any:

@@ -36,6 +36,7 @@ class Task(ABC):
         name: As the table of models has it.
         is_guided: Whether RelViT guides a trainable backbone unasked.
         suits_dictionary: Whether that projection is the default for a pretrained backbone.
+        on_siglip: The settings that go with frozen SigLIP 2, where that is the default backbone.
         has_thresholds: Whether each label is present or not, by its score.
         takes: Ends "a model that ...", in the refusal of another task's query.
         hub_tag: Its name on the Hugging Face hub.
@@ -49,6 +50,7 @@ class Task(ABC):
     default_model: ClassVar[str]
     is_guided: ClassVar[bool] = True
     suits_dictionary: ClassVar[bool] = False
+    on_siglip: ClassVar[dict[str, Any]] = {}
     has_thresholds: ClassVar[bool] = False
     takes: ClassVar[str]
     hub_tag: ClassVar[str]
@@ -63,10 +65,6 @@ class Task(ABC):
     @abstractmethod
     def settle(self, settings: "Settings", table: Table) -> dict[str, Any]:
         """The values of the settings that depend on the task, given or not."""
-
-    @abstractmethod
-    def on_siglip(self, table: Table) -> dict[str, Any]:
-        """The settings that go with frozen SigLIP 2, where that is the default backbone."""
 
     def choose_framing(self, framing: str | None) -> str:
         framing = framing or FRAMING

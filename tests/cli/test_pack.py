@@ -9,17 +9,10 @@ import numpy as np
 import pytest
 
 import relvit_keras as rk
-from tests.backbones.checkpoints import save_checkpoint
 from tests.helpers import python, train
 from tests.training.test_hub import NAME, hub  # noqa: F401
 
 ODD = "<img src=x> [a](b)"
-
-
-@pytest.fixture(scope="module")
-def siglip(tmp_path_factory):
-    save_checkpoint("siglip", folder := tmp_path_factory.mktemp("siglip"))
-    return folder
 
 
 @pytest.fixture(scope="module")

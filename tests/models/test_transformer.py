@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import relvit_keras as rk
+from relvit_keras import backend
 from relvit_keras.models.backbone import Backbone, FrozenBlocks
 from relvit_keras.models.transformer import as_transformer
 from tests.helpers import assert_all_close, random_batch, to_numpy, values
@@ -91,3 +92,18 @@ def test_patches_as_a_product_train_as_the_convolution_does():
         found.append(values(extractor.embeddings.patch_embeddings.weights))
         assert np.abs(found[-1][0] - before[0]).max() > 1e-3
     assert_all_close(*found, atol=1e-5)
+
+
+@pytest.mark.quick_on("tensorflow")
+def test_a_predictor_for_storing_gives_the_models_own_outputs():
+    tokens = keras.Input((None, 6))
+    x = keras.layers.MultiHeadAttention(2, 4, bias_initializer="normal")(tokens, tokens)
+    x = keras.layers.EinsumDense("abc,cde->abde", (None, 2, 3), "softmax", "e")(x)
+    x = keras.layers.Dense(5, "gelu", bias_initializer="normal")(x)
+    model = keras.Model(tokens, (adapted := keras.layers.Dense(4, use_bias=False))(x))
+    adapted.enable_lora(2, b_initializer="normal")
+    predict = backend.devices.local_predictor(model)
+    for count in (3, 7, 5):  # Keras traces the last for any length.
+        batch = np.random.default_rng(count).normal(size=(2, count, 6)).astype("float32")
+        np.testing.assert_allclose(predict(batch), to_numpy(model(batch)), atol=1e-6)
+    assert not any("call" in vars(layer) for layer in model.layers)

@@ -17,7 +17,6 @@ from relvit_keras.files import read_json
 from relvit_keras.settings import from_flags
 from relvit_keras.training import Settings
 from relvit_keras.training.spec import Parts, RunSpec
-from tests.backbones.checkpoints import save_checkpoint
 
 
 def resolved(table, folder, settings, **parts):
@@ -25,17 +24,11 @@ def resolved(table, folder, settings, **parts):
     return RunSpec.resolve(folder, table, settings, False, parts=Parts(**parts))
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    save_checkpoint("siglip", folder := tmp_path_factory.mktemp("siglip"))
-    return folder
-
-
 @pytest.fixture
-def small_default(checkpoint, monkeypatch):
+def small_default(siglip, monkeypatch):
     """A small SigLIP stands in for the default one."""
-    monkeypatch.setitem(sources.ARCHITECTURES, SIGLIP, read_json(checkpoint / "config.json"))
-    monkeypatch.setattr(hub_cache, "download", lambda name, *_: {SIGLIP: checkpoint}[name])
+    monkeypatch.setitem(sources.ARCHITECTURES, SIGLIP, read_json(siglip / "config.json"))
+    monkeypatch.setattr(hub_cache, "download", lambda name, *_: {SIGLIP: siglip}[name])
 
 
 @pytest.mark.parametrize(
@@ -109,15 +102,26 @@ def test_a_later_run_unfreezes_it_for_relvit(things, small_default, tmp_path):
         assert (found.backbone, found.trainable_blocks) == (SIGLIP, blocks)
 
 
-def test_negatives_among_the_validation_rows_count_too(things, tmp_path):
+@pytest.mark.parametrize(
+    ("given", "head", "pooling"),
+    [
+        ({}, "flat", "class"),
+        ({"backbone": SIGLIP}, "flat", "class"),
+        ({"backbone": SIGLIP, "trainable_blocks": 1, "pooling": "mean"}, "flat", "mean"),
+        ({"head": "text"}, "text", None),
+        ({"prompt": "the {}"}, "text", None),
+    ],
+)
+def test_one_row_with_no_label_means_sigmoids_unless_words_are_asked_for(
+    things, tmp_path, given, head, pooling
+):
     table = rk.data.load_table(things)
     rows = (
         replace(x, labels=(), concepts=()) if x is table.rows("val")[0] else x
         for x in table.records
     )
-    assert (
-        resolved(replace(table, records=tuple(rows)), tmp_path, Settings()).settings.head == "flat"
-    )
+    found = resolved(replace(table, records=tuple(rows)), tmp_path, Settings(**given)).settings
+    assert (found.head, found.pooling) == (head, pooling)
 
 
 def test_another_threads_layers_start_at_random_while_a_model_loads():

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 
 import relvit_keras as rk
 
@@ -24,9 +25,9 @@ def test_it_peaks_on_the_thing_that_the_label_names(by_colour):
     image[10:14, 69:75], image[50:54, 21:27] = (230, 60, 60), (60, 60, 200)
     for label, place in {"ball": (6, 24), "box": (26, 8), None: (6, 24)}.items():
         heat = by_colour.explain(image, label)
-        assert (heat.shape, heat.min(), heat.max()) == ((32, 32), 0, 1)
+        assert (heat.shape, heat.max()) == ((32, 32), 1) and 0 <= heat.min() < 1e-3
         assert np.unravel_index(heat.argmax(), heat.shape) == pytest.approx(place, abs=3)
-        assert heat[16, 16] == 0
+        assert heat[16, 16] < 0.2
     assert not by_colour.explain(np.full((8, 8, 3), 120, np.uint8)).any()
 
 
@@ -44,8 +45,10 @@ def test_an_answers_map_is_the_drop_in_its_log_odds(question_run):
     scores = keras.ops.convert_to_numpy(keras.ops.softmax(run.model.predict_on_batch(inputs)))
     whole, *hidden = np.log(scores[:, 0] / (1 - scores[:, 0]))
     heat = run.explain(row.image, run.labels[0], row.question)
-    drops = (whole - np.array(hidden)).clip(0)
-    assert np.corrcoef(drops, heat[2::2, 2::2].ravel())[0, 1] > 0.9
+    drops = (whole - np.reshape(hidden, (7, 7))).clip(0)
+    expected = gaussian_filter(drops, 1, mode="constant")
+    at_centres = heat[1:-1, 1:-1].reshape(7, 2, 7, 2).mean(axis=(1, 3))
+    assert np.corrcoef(expected.ravel(), at_centres.ravel())[0, 1] > 0.99
 
 
 def test_what_it_cannot_explain_is_refused(by_colour, question_run, things):

@@ -16,24 +16,34 @@ import relvit_keras as rk
 from relvit_keras.data.images import digest
 from relvit_keras.data.tables.records import Record, multi_hot
 from relvit_keras.data.tables.splits import folds_of
+from relvit_keras.models.heads import TextHead
 from relvit_keras.tasks import prompts
+from relvit_keras.tasks.regression import Regression
 from relvit_keras.training import Settings
 from relvit_keras.training.spec import Parts, RunSpec
-from tests.backbones.checkpoints import save_checkpoint
 from tests.helpers import to_numpy, train
 
 FROZEN = "--backbone", "tiny_cnn", "--image-size", 16, "--trainable-blocks", 0
 
 
 @pytest.fixture(scope="module")
-def siglip(tmp_path_factory):
-    save_checkpoint("siglip", folder := tmp_path_factory.mktemp("siglip"))
-    return folder
-
-
-@pytest.fixture(scope="module")
 def folded(things, tmp_path_factory):
     return train(things, tmp_path_factory.mktemp("runs") / "folded", *FROZEN, "--folds", 4)
+
+
+def test_the_text_head_is_scikit_learns_regression_on_standardised_channels():
+    rng, head = np.random.default_rng(0), TextHead(list("abc"))
+    classes = rng.integers(3, size=90)
+    features = (rng.normal(size=(90, 4)) + np.eye(4)[classes]) * [0.5, 1, 2, 1]
+    head.build(features.shape)
+    regression = Regression.of(head, features, np.eye(3)[classes], None)
+    next(regression.fits(np.arange(90), [30.0], "")).assign_to(head)
+
+    inputs = 2 * features / np.linalg.norm(features, axis=1, keepdims=True)
+    even = inputs / inputs.std(axis=0) * np.sqrt(inputs.var(axis=0).mean())
+    expected = LogisticRegression(C=1 / 30, tol=1e-8).fit(even, classes).predict_proba(even)
+    found = softmax(to_numpy(head(features.astype("float32"))), axis=1)
+    np.testing.assert_allclose(found, expected, atol=0.003)
 
 
 def test_folds_keep_groups_whole_and_share_out_each_label():
@@ -154,7 +164,7 @@ def test_the_prompt_that_fits_is_chosen_and_kept(scenes, siglip, tmp_path, monke
     features /= np.linalg.norm(features, axis=1, keepdims=True)
     fitting = np.linalg.lstsq(features, 30.0 * multi_hot(rows, table.labels))[0].T
 
-    def tower(_, groups):
+    def tower(_, groups, policy=None):
         """Only "a photo of a box oning." and its like mean anything."""
         known = {f"a photo of a {x.split(':')[1]} {x.split(':')[0]}ing.": x for x in table.labels}
         places = [table.labels.index(known[text]) if text in known else None for (text,) in groups]

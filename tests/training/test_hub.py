@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import relvit_keras as rk
 from relvit_keras.backbones.sources import version_of
-from tests.backbones.checkpoints import save_checkpoint, save_text_encoder
+from tests.backbones.checkpoints import save_text_encoder
 from tests.helpers import assert_all_close, train, values
 
 NAME, FIRST, SECOND = "hf://someone/siglip", "a" * 40, "b" * 40
@@ -70,12 +70,6 @@ class Replies(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(scope="module")
-def siglip(tmp_path_factory):
-    save_checkpoint("siglip", folder := tmp_path_factory.mktemp("siglip"))
-    return folder
 
 
 @pytest.fixture

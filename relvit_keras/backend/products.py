@@ -1,0 +1,71 @@
+"""Layers as plain products of two matrices, which TensorFlow runs far faster on a CPU."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from relvit_keras._typing import Tensor
+from relvit_keras.backend.internals import all_layers
+
+# How many of its input's axes each of attention's projections sums over.
+_SUMMED_AXES = {"abc,cde->abde": 1, "abcd,cde->abe": 2}
+
+
+@contextmanager
+def dense_as_products(model: keras.Layer) -> Iterator[None]:
+    """oneDNN then fuses each with its bias and any GELU. A ViT takes a quarter less time."""
+    calls = ((x, partial(_project, x, axes)) for x in all_layers(model) if (axes := _axes(x)))
+    with _replacing("call", calls):
+        yield
+
+
+@contextmanager
+def patches_as_products(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """For convolutions whose stride is their size. oneDNN's gradient of those is very slow."""
+    with _replacing("convolution_op", ((layer, _project_patches) for layer in layers)):
+        yield
+
+
+@contextmanager
+def _replacing(method: str, replacements: Iterable[tuple[keras.Layer, Any]]) -> Iterator[None]:
+    with ExitStack() as replaced:
+        for layer, function in replacements if keras.backend.backend() == "tensorflow" else ():
+            if method not in vars(layer):
+                vars(layer)[method] = function
+                replaced.callback(vars(layer).pop, method)
+        yield
+
+
+def _axes(layer: Any) -> int:
+    if layer.quantization_mode or getattr(layer, "lora_enabled", False):
+        return 0
+    if type(layer) is keras.layers.EinsumDense:
+        is_affine = layer.activation is keras.activations.linear
+        adds_to_all = layer.bias_axes in (None, layer.equation.rpartition("ab")[2])
+        return _SUMMED_AXES.get(layer.equation, 0) if is_affine and adds_to_all else 0
+    return int(type(layer) is keras.layers.Dense)
+
+
+def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None) -> Tensor:
+    width = math.prod(layer.kernel.shape[:axes])
+    rows = ops.matmul(ops.reshape(inputs, (-1, width)), ops.reshape(layer.kernel, (width, -1)))
+    if layer.bias is not None:
+        rows = ops.add(rows, ops.reshape(layer.bias, (-1,)))  # Unlike `+`, this is a BiasAdd.
+    shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:])
+    return ops.reshape(layer.activation(rows), shape)
+
+
+def _project_patches(images: Tensor, kernel: Tensor) -> Tensor:
+    size, _, channels, width = kernel.shape
+    rows, columns = (side // size for side in images.shape[1:3])
+    whole = images[:, : rows * size, : columns * size]
+    patches = ops.swapaxes(ops.reshape(whole, (-1, size, columns, size * channels)), 1, 2)
+    flat = ops.reshape(patches, (-1, size * size * channels))
+    return ops.reshape(
+        ops.matmul(flat, ops.reshape(kernel, (-1, width))), (-1, rows, columns, width)
+    )
