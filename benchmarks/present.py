@@ -1,10 +1,10 @@
 """The macro F1 of `present` on test rows after training on few photos, beside two simple rules.
 
-python benchmarks/present.py photos.csv --image-size 112
+python benchmarks/present.py photos.csv [--image-size 112]
 
 Each seed draws its own training photos, and scores the test photos that its run finds familiar.
 "Calibrated" is the better, on the test rows, of two ways to get a probability: undoing the loss's
-positive weight, and Platt scaling on the validation rows.
+positive weight, and Platt scaling on the validation rows, which may be scored out of fold.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
@@ -33,18 +33,18 @@ def draw(whole: rk.data.Table, photos: int, tests: int, seed: int) -> rk.data.Ta
     return replace(whole, records=(*own, *tested), made_val=True)
 
 
-def predicted(run: Any, rows: list[rk.data.Record]) -> tuple[Any, Any]:
-    """The scores, and what is present."""
+def predicted(run: Any, rows: list[rk.data.Record]) -> tuple[Any, Any, Any]:
+    """Of the rows that are familiar: the truth, the scores, and what is present."""
     results = run.predict([row.image for row in rows], top=len(run.labels))
     found = [{guess["label"]: guess["score"] for guess in x["predictions"]} for x in results]
     scores = [[row[label] for label in run.labels] for row in found]
-    return np.array(scores), np.array([np.isin(run.labels, x["present"]) for x in results])
+    present = [np.isin(run.labels, x["present"]) for x in results]
+    kept = [not x["unfamiliar"] for x in results]
+    return multi_hot(rows, run.labels)[kept], np.array(scores)[kept], np.array(present)[kept]
 
 
-def measure(run: Any, table: rk.data.Table) -> list[float]:
-    results = run.predict([row.image for row in table.rows("test")])
-    rows = [row for row, x in zip(table.rows("test"), results, strict=True) if not x["unfamiliar"]]
-    truth = multi_hot(rows, run.labels)
+def measure(run: Any, rows: list[rk.data.Record]) -> list[float]:
+    truth, scores, present = predicted(run, rows)
 
     def f1(present: Any) -> float:
         scored = np.flatnonzero(truth.any(axis=0))
@@ -53,19 +53,18 @@ def measure(run: Any, table: rk.data.Table) -> list[float]:
     def as_column(scores: Any) -> Any:
         return logit(scores.clip(1e-12, 1 - 1e-7)).reshape(-1, 1)
 
-    scores, present = predicted(run, rows)
+    val = run.scored_rows.rows("val")
+    ranks = run.ranks(run.task.all_outputs(run, val, run.own_source, "Scoring"))
+    val_scores = np.exp(ranks) if run.activation == "softmax" else expit(ranks)
     weight = 1 if run.settings.exclusive == "on" else run.settings.pos_weight
-    platt = LogisticRegression(C=1e4).fit(
-        as_column(predicted(run, table.rows("val"))[0]),
-        multi_hot(table.rows("val"), run.labels).ravel(),
-    )
+    platt = LogisticRegression(C=1e4).fit(as_column(val_scores), multi_hot(val, run.labels).ravel())
     calibrated = (
         scores > weight / (1 + weight),
         platt.predict(as_column(scores)).reshape(truth.shape),
     )
     before = run.thresholds()
     run.calibrate()
-    again = present if run.thresholds() == before else predicted(run, rows)[1]
+    again = present if run.thresholds() == before else predicted(run, rows)[2]
     top = scores == scores.max(axis=1, keepdims=True)
     return [f1(present), f1(again), f1(top), max(map(f1, calibrated))]
 
@@ -83,7 +82,7 @@ def main() -> None:
         table = draw(whole, photos, tests, seed)
         with TemporaryDirectory() as folder:
             run = rk.train(table, folder, rk.training.Settings(**flags, seed=seed))
-            found.append(measure(run, table))
+            found.append(measure(run, table.rows("test")))
     names = "present", "after calibrate", "top label", "calibrated over 0.5"
     for name, values in zip(names, np.transpose(found), strict=True):
         print(f"{name:20} {values.mean():5.1f}   by seed: {values.round(1)}")
