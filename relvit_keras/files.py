@@ -94,6 +94,15 @@ def read_arrays(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {getattr(error, 'strerror', 'not a whole file')}") from error
 
 
+def read_npy(path: str) -> Any:
+    import numpy as np
+
+    try:
+        return np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     from safetensors.numpy import save_file
 

@@ -15,7 +15,7 @@ from relvit_keras.data.images import ImageLike
 from relvit_keras.data.queries import Queries
 from relvit_keras.data.tables.records import Record, Table
 from relvit_keras.errors import InputError, counted, some_of
-from relvit_keras.files import read_json
+from relvit_keras.files import read_json, read_npy
 from relvit_keras.language.encoder import QuestionEncoder, WordPieces
 from relvit_keras.metrics.thresholds import Thresholds
 from relvit_keras.runs.folder import require_outside
@@ -131,9 +131,8 @@ class OnnxExport:
                 f"{self._card_file} lists {counted(len(self.labels), 'label')}, but "
                 f"{self.file.name} scores {logits.shape[-1]:,}"
             )
-        return np.asarray(logits, float), verdicts[0].tolist() if verdicts else [False] * len(
-            logits
-        )
+        are_unfamiliar = verdicts[0].tolist() if verdicts else [False] * len(logits)
+        return np.asarray(logits, float), are_unfamiliar
 
     def _require_inputs(self) -> None:
         """The card must describe this very model, and a command must be able to feed it."""
@@ -209,10 +208,7 @@ class _RegionFiles(Regions):
 
     def _read(self, path: str) -> NDArray[Any]:
         if path.endswith(".npy"):
-            try:
-                regions = np.load(path, allow_pickle=False)
-            except (OSError, ValueError, EOFError) as error:
-                raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+            regions = read_npy(path)
             if getattr(regions, "shape", None) == self._shape and regions.dtype.kind == "f":
                 return regions
         raise InputError(

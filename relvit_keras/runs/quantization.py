@@ -47,9 +47,10 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
         from relvit_keras.serving import onnx
 
         file, card = path / FORMATS[ONNX].file, path / FORMATS[ONNX].card
-        exact, unfamiliar = _measure(run, file, rows, "Scoring in float32")
+        parser = run.encoder.parser if run.encoder else None
+        exact, unfamiliar = measure(run, OnnxExport(file, parser), rows, "Scoring in float32")
         onnx.quantize(file)
-        score, now_unfamiliar = _measure(run, file, rows, "Scoring in int8")
+        score, now_unfamiliar = measure(run, OnnxExport(file, parser), rows, "Scoring in int8")
         refusal = f"nothing was exported: on {len(rows):,} of the run's rows, the int8 model"
         if not score >= exact - _MOST_LOSS:
             raise InputError(
@@ -67,9 +68,10 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
     return quantize_version
 
 
-def _measure(run: "Run", file: Path, rows: Sequence[Record], title: str) -> tuple[float, float]:
-    """The file's score, and the percentage of these rows that it calls unfamiliar."""
-    export = OnnxExport(file, run.encoder.parser if run.encoder else None)
+def measure(
+    run: "Run", export: OnnxExport, rows: Sequence[Record], title: str
+) -> tuple[float, float]:
+    """The export's score, and the percentage of these rows that it calls unfamiliar."""
     _, outputs, verdicts = zip(*export.outputs(run.task.queries(rows), title), strict=True)
     ranks = np.array(outputs)
     if export.activation == "softmax":

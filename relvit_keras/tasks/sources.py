@@ -25,6 +25,7 @@ from relvit_keras.data.stored_views import DTYPE, WHOLE, Augmentation, Draw, sto
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table
 from relvit_keras.data.tables.screening import require_images
 from relvit_keras.errors import InputError
+from relvit_keras.files import read_npy
 from relvit_keras.progress import progress
 from relvit_keras.tasks.models import ANSWERING, models_for
 
@@ -306,10 +307,7 @@ class Regions(Source):
             self._store.require([image])
             image = self._store[image]
         elif isinstance(image, str) and image.endswith(".npy"):
-            try:
-                image = np.load(image, allow_pickle=False)
-            except (OSError, ValueError, EOFError) as error:
-                raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+            image = read_npy(image)
         if isinstance(image, np.ndarray) and image.shape == shape and image.dtype.kind == "f":
             return image
         raise InputError(
