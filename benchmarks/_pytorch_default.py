@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 SIGLIP = "google/siglip2-base-patch16-224"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPTS = ("a photo of {}.", "a photo of a {}.", "a person {}")
-PENALTIES = (10_000, 3000, 1000, 300, 100, 30, 10, 3, 1, 0.3)
+PENALTIES = (10_000, 3000, 1000, 300, 100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 
 
 class Photos(Dataset):
@@ -97,12 +97,12 @@ def main(table: Path, out: Path, dtype: str) -> None:
     labels = torch.tensor([names.index(row["labels"]) for row in rows], device=DEVICE)
     photos, texts = embed([row["image"] for row in rows], names, getattr(torch, dtype))
     texts.append(torch.zeros_like(texts[0]))
-    inputs = (photos - photos.mean(0)) * photos.shape[1] ** 0.5
+    inputs = (photos - photos.mean(0)) / photos.std(0) * photos.var(0).sum().sqrt()
     trials = [(*cross_validate(inputs, photos @ text.T, labels), text) for text in texts]
     _, penalty, logits, text = min(trials, key=lambda trial: trial[0])
     fit(head := new_head(inputs, logits), inputs, photos @ text.T, labels, penalty)
     out.mkdir()
-    torch.save((head.state_dict(), photos.mean(0), text), out / "head.pt")
+    torch.save((head.state_dict(), photos.mean(0), photos.std(0), text), out / "head.pt")
     truth, ranks = np.eye(len(names))[labels.cpu()], logits.log_softmax(1).cpu()
     print(json.dumps({"val": {"map": 100 * average_precision_score(truth, ranks)}}))
 

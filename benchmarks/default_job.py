@@ -4,7 +4,8 @@ python benchmarks/default_job.py [TABLE] [--only default|step|views] [--json]
 
 - default: `relvit train TABLE` on 400 Stanford 40 photos, from its start to the printed score.
 - step: one step of RelViT on the whole of ViT-Tiny, with 16 images of 224 px.
-- views: RelViT's learned heads on DINOv2 at 112 px for 20 epochs, from stored views.
+- views: RelViT's learned heads on DINOv2 at 112 px for 20 epochs, from stored views. PyTorch
+  augments anew and runs the frozen blocks in every epoch.
 
 The jobs start from an empty cache. `KERAS_BACKEND` picks the backend. Both sides use any GPU.
 """
@@ -13,6 +14,7 @@ import argparse
 import csv
 import json
 import os
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -134,7 +136,12 @@ def find_photos(given: Path | None, folder: Path) -> Path:
     if given or usual.exists():
         return given or usual
     print("No table of Stanford 40 is given, so the job trains on drawn scenes.", file=sys.stderr)
-    return draw_scenes(folder / "scenes", {"train": 1500, "test": 600}, size=256)
+    scenes = draw_scenes(folder / "scenes", {"train": 1500, "test": 600}, size=256)
+    header, *rows = scenes.read_text().splitlines()
+    # As many classes as Stanford 40 has, so that the jobs take as much work.
+    lines = (re.sub(",.*,", f",class {n % CLASSES},", row) for n, row in enumerate(rows))
+    scenes.write_text("\n".join([header, *lines]))
+    return scenes
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ for name, options in {"float32": [], "int8": ["--quantize", "int8"]}.items():
     if not (folder := Path(flags.out or temporary.name, name)).exists():
         run_command([*RELVIT, "export", flags.run, "--to", folder, "--format", "onnx", *options])
     export, start = OnnxExport(file := folder / "1/model.onnx"), time.perf_counter()
-    score, _ = measure(run, export, rows, name)
+    score = measure(run, export, rows, name).score
     rate = len(rows) / (time.perf_counter() - start)
     found.append([name, file.stat().st_size / 1e6, score, rate, one_photo(folder)])
 found.append(["the run", None, None, None, one_photo(flags.run)])

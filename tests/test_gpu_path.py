@@ -10,6 +10,8 @@ import pytest
 import relvit_keras as rk
 from relvit_keras import backend
 from relvit_keras.backend import base
+from relvit_keras.data.cache import batch_size
+from relvit_keras.models import wrapping
 from relvit_keras.training import Settings, recorder
 from tests.serving import models
 
@@ -244,8 +246,56 @@ def test_a_gpu_with_bfloat16_trains_in_it_on_bytes(
         return fit(model, batches, **options)
 
     monkeypatch.setattr(base.CommonModel, "fit", noting)
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     monkeypatch.setattr(backend.devices, "gpu_generation", lambda: generation)
     settings = Settings(backbone="tiny_cnn", image_size=16, epochs=1, aux="relvit", dtype=given)
     run = rk.train(scenes, tmp_path, settings)
     assert run.settings.dtype == run.load_model().dtype_policy.name == dtype
     assert pixels == ["uint8"]
+
+
+@pytest.mark.quick_on("torch")
+def test_a_step_on_floats_is_found(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(wrapping, "takes_bytes", lambda _: False)
+    with pytest.raises(AssertionError, match="float32"):
+        test_a_gpu_with_bfloat16_trains_in_it_on_bytes(
+            scenes, tmp_path, monkeypatch, 7, None, "float32"
+        )
+
+
+def test_a_gpu_stores_larger_batches_and_keeps_float32_if_tf32_is_off(monkeypatch):
+    monkeypatch.setattr(backend.devices, "gpu_generation", lambda: 0)
+    on_a_cpu = batch_size()
+    monkeypatch.setattr(backend.devices, "gpu_generation", lambda: 8)
+    assert batch_size() > on_a_cpu
+    for value, expected in {"1": True, "0": False}.items():
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
+        assert backend.devices.is_faster_in_bfloat16() == expected
+
+
+@pytest.mark.quick_on("tensorflow", "torch")
+def test_a_text_encoder_hides_the_card_from_tensorflow_on_another_backend(monkeypatch, tmp_path):
+    import tensorflow as tf
+
+    hidden = []
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *given: hidden.append(given))
+    with pytest.raises(rk.InputError):
+        rk.backbones.text_encoder(tmp_path / "missing")
+    assert hidden == [([], "GPU")] * (keras.backend.backend() != "tensorflow")
+
+
+@pytest.mark.quick_on("tensorflow")
+@pytest.mark.filterwarnings("ignore:You are using a softmax")
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("lr-mcan", "dinov2")), "pvt", None]
+)
+def test_each_softmax_is_in_float32(name, tmp_path):
+    import tensorflow as tf
+
+    half = planted(
+        lambda x: keras.ops.cast(keras.ops.softmax(keras.ops.cast(x, "float16")), "float32")
+    )
+    model, (inputs, _) = step_of(name, tmp_path) if name else half
+    graph = tf.function(model).get_concrete_function(inputs).graph
+    dtypes = {op.outputs[0].dtype.name for op in graph.get_operations() if op.type == "Softmax"}
+    assert dtypes == {"float32" if name else "float16"}

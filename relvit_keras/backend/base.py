@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import os
 import re
 import sys
 import warnings
@@ -365,7 +366,8 @@ class OneDevice:
 
     def is_faster_in_bfloat16(self) -> bool:
         if generation := self.gpu_generation():
-            return generation >= _AMPERE
+            # Whoever turns TF32 off wants all of float32's digits.
+            return generation >= _AMPERE and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
         described = Path("/proc/cpuinfo")
         return described.exists() and bool(re.search("(avx512|amx)_bf16", described.read_text()))
 

@@ -56,16 +56,17 @@ def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None
     rows = ops.matmul(ops.reshape(inputs, (-1, width)), ops.reshape(layer.kernel, (width, -1)))
     if layer.bias is not None:
         rows = ops.add(rows, ops.reshape(layer.bias, (-1,)))  # Unlike `+`, this is a BiasAdd.
-    shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:])
-    return ops.reshape(layer.activation(rows), shape)
+    rows = layer.activation(rows)  # A gated one halves the width.
+    shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:-1])
+    return ops.reshape(rows, (*shape, rows.shape[-1] // math.prod(layer.kernel.shape[axes:-1])))
 
 
 def _project_patches(images: Tensor, kernel: Tensor) -> Tensor:
-    size, _, channels, width = kernel.shape
-    rows, columns = (side // size for side in images.shape[1:3])
-    whole = images[:, : rows * size, : columns * size]
-    patches = ops.swapaxes(ops.reshape(whole, (-1, size, columns, size * channels)), 1, 2)
-    flat = ops.reshape(patches, (-1, size * size * channels))
+    tall, wide, channels, width = kernel.shape
+    rows, columns = images.shape[1] // tall, images.shape[2] // wide
+    whole = images[:, : rows * tall, : columns * wide]
+    patches = ops.swapaxes(ops.reshape(whole, (-1, tall, columns, wide * channels)), 1, 2)
+    flat = ops.reshape(patches, (-1, tall * wide * channels))
     return ops.reshape(
         ops.matmul(flat, ops.reshape(kernel, (-1, width))), (-1, rows, columns, width)
     )

@@ -50,6 +50,7 @@ def check(arguments: Namespace) -> Outcome:
 
 
 def train(arguments: Namespace) -> Outcome:
+    from relvit_keras.runs import familiar
     from relvit_keras.runs.run import load_run
     from relvit_keras.runs.tables import read_training_table
     from relvit_keras.training.spec import Parts, RunSpec
@@ -68,8 +69,8 @@ def train(arguments: Namespace) -> Outcome:
     if run.settings.folds:
         remark = text.regression(history[0], run.settings, results)
     else:
-        remark = text.start(history, run.settings.head)
-    parts = text.scores(results), remark, f"The run is in {out}"
+        remark = text.start(history, run.settings)
+    parts = text.scores(results), remark, familiar.remark(run), f"The run is in {out}"
     return Outcome(results, "\n\n".join(filter(None, parts)))
 
 

@@ -99,14 +99,20 @@ def _precisions(results: _Scores) -> str:
 
 
 def _zero_shot(results: _Scores) -> str:
-    columns = ("seen_top1", "unseen_top1", "harmonic_mean", "best_harmonic_mean", "auc")
+    titles = {
+        "seen_top1": "seen",
+        "unseen_top1": "unseen",
+        "harmonic_mean": "harmonic mean",
+        "best_harmonic_mean": "at the best bias",
+        "auc": "AUC",
+    }
     rows = [
-        [split, *(_percent(score["zero_shot"][column]) for column in columns)]
+        [f"{split}: {title}", _percent(found[key]), _range(found.get(f"{key}_interval"))]
         for split, score in results.items()
-        if "zero_shot" in score
+        if (found := score.get("zero_shot"))
+        for key, title in titles.items()
     ]
-    header = ["top-1", "seen", "unseen", "harmonic mean", "at the best bias", "AUC"]
-    return _table(header, rows) if rows else ""
+    return _table(["", "top-1", "95% interval"], rows) if rows else ""
 
 
 def regression(logs: Mapping[str, float], settings: Settings, results: _Scores) -> str:
@@ -118,18 +124,22 @@ def regression(logs: Mapping[str, float], settings: Settings, results: _Scores) 
         return f"The head was fitted to the training rows, with {chosen}."
     return (
         f"The head was fitted to all training rows, with {chosen}. Each row of val was scored by a "
-        f"fit that left it out, in {folds} folds."
+        f"fit that left it out, in {counted(folds, 'fold')}."
     )
 
 
-def start(history: Sequence[Mapping[str, float]], head: str | None) -> str:
+def start(history: Sequence[Mapping[str, float]], settings: Settings) -> str:
     """What the run scored before its first epoch, if it had a model by then."""
     first, *epochs = history
     if first["epoch"] or "val_map" not in first:
         return ""
     words, probe = "the labels' words alone", "a linear probe on the frozen backbone"
+    if settings.init_from:
+        words = "the run that it started from"
     starts = {words: first.get("words_val_map"), probe: first.get("probe_val_map")}
-    starts[words if reads_text(head) and starts[words] is None else probe] = first["val_map"]
+    starts[words if reads_text(settings.head) and starts[words] is None else probe] = first[
+        "val_map"
+    ]
     found = [f"{score:.1f} from {source}" for source, score in starts.items() if score is not None]
     scores, best = " and ".join(found), best_epoch(history, "val_map")
     kept = "the better of the two" if len(found) > 1 else "that model"

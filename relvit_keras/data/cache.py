@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import keras
 
 _FORMAT_VERSION = 2  # Raise it with any change to the pixels that a file gives.
-_CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 32, 128
+_CPU_BATCH_SIZE, _GPU_BATCH_SIZE = 16, 64
 _ONLY_NAMES = (
     "name", "source", "shared_object_id", "inbound_nodes", "input_layers", "output_layers",
 )  # fmt: skip

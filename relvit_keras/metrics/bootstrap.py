@@ -34,11 +34,14 @@ class Bootstrap:
 
     def of_mean(self, percents: ArrayLike, rows: Any = slice(None)) -> list[float]:
         """The interval of the mean of `percents`, which has a value for each of `rows`."""
-        values, slots = np.asarray(percents, float), self._slots[rows]
+        values = np.asarray(percents, float)
+        return self.interval(values.mean(), self.changes_in_mean(values, rows), rows)
+
+    def changes_in_mean(self, values: NDArray[Any], rows: Any) -> NDArray[Any]:
+        slots = self._slots[rows]
         totals, counts = (np.bincount(slots, x, len(self._drawn)) for x in (values, None))
         used = np.flatnonzero(counts)
-        changes = _changes(totals[used] @ self._drawn[used], counts[used] @ self._drawn[used])
-        return self.interval(values.mean(), changes, rows)
+        return _changes(totals[used] @ self._drawn[used], counts[used] @ self._drawn[used])
 
     def changes_in_precision(self, truth: NDArray[np.bool_], scores: NDArray[Any]) -> NDArray[Any]:
         """How far each resample moves one label's average precision, in points."""

@@ -7,6 +7,7 @@ from statistics import mean
 from typing import Any
 
 from relvit_keras.choices import is_pair, reads_text
+from relvit_keras.errors import counted, some_of
 from relvit_keras.metrics.bootstrap import FEW_ROWS
 from relvit_keras.metrics.paired import headlines
 from relvit_keras.report.measurements import measure
@@ -37,6 +38,7 @@ def score_tables(run: Run) -> dict[str, Any]:
         "class_intervals": {split: x.get("per_class_interval", {}) for split, x in results.items()},
         "blind": headlines(results, task.blind_metric),
         "rows": {split: scores.get("rows") for split, scores in results.items()},
+        "unscored": {split: scores.get("no_positives") for split, scores in results.items()},
         "zero_shot": {split: x["zero_shot"] for split, x in results.items() if "zero_shot" in x},
         "by_class": by_class,
         "labels": sorted(set().union(*by_class.values())),
@@ -105,8 +107,10 @@ def _verdict(tables: Mapping[str, Any], metric: str) -> Iterator[str]:
                 f"{few:,} of its {len(labels):,} classes have under {FEW_ROWS} rows, "
                 "which is too few to judge them by."
             )
+    if unscored := tables["unscored"][split]:
+        yield f"The score leaves out {some_of(unscored)}, for lack of a row to score."
     if folds := tables["folds"][split]:
-        yield f"These are the training rows, scored by cross-validation in {folds} folds."
+        yield f"These are training rows, scored by cross-validation in {counted(folds, 'fold')}."
     elif split.lower() in ("val", "valid", "validation"):
         yield "If these rows chose the epoch or the settings, new ones will score lower."
 

@@ -21,13 +21,14 @@ from relvit_keras.models import InteractionClassifier
 from relvit_keras.models.pooling import Embedder
 from relvit_keras.runs.prediction import as_scores
 from relvit_keras.tasks.probe import held_out_outputs
-from relvit_keras.tasks.regression import Regression, most_rows
+from relvit_keras.tasks.regression import Choice, Regression, most_rows
 
 if TYPE_CHECKING:
     from relvit_keras.runs.run import Run
 
 
 _log = logging.getLogger(__name__)
+_TITLE = "Auditing"
 _FOLDS = 5
 _NEIGHBOUR = 10  # Further than an image's own copies are likely to reach.
 _NEAR = 0.22  # Of the usual distance to that neighbour. Different photos begin at about 0.25.
@@ -55,9 +56,11 @@ def audit(run: "Run") -> list[dict[str, Any]]:
     judgements: dict[int, tuple[float, Sequence[int] | None]] = {}
     if splits := folds_of(by_content, _FOLDS, run.settings.seed):
         regression = Regression.of(head, features, targets, None if classifier.exclusive else 1)
-        choice = regression.choose(splits, "Auditing")
+        choice = regression.choose(splits, _TITLE)
         for index, logits in zip(*held_out_outputs(head, features, splits, choice), strict=True):
             judgements[index] = judged(targets[index], logits, classifier.exclusive)
+        if classifier.exclusive:
+            judgements |= _of_lone_labels(head, features, regression, choice)
 
     in_folds = (run.settings.folds or 0) > 1
     twins = dict(_near_duplicates(replace(table, records=tuple(by_content)), features, in_folds))
@@ -126,6 +129,21 @@ def judged(
     best = np.argsort(-scores)[: own.sum()]  # A row's labels share its scores.
     score = min(1.0, scores[own].min() * own.sum())
     return float(score), None if own[best].all() else best.tolist()
+
+
+def _of_lone_labels(
+    head: Any, features: NDArray[Any], regression: Regression, choice: Choice
+) -> Iterator[tuple[int, tuple[float, Sequence[int] | None]]]:
+    """No fold scores a label's only row. It may be a slip, if another label fits the row well."""
+    targets = regression.targets.astype(bool)
+    is_lone = targets[:, targets.sum(axis=0) == 1].any(axis=1)
+    if is_lone.any():
+        split = np.flatnonzero(~is_lone), np.flatnonzero(is_lone)
+        choice = choice._replace(weights=list(regression.fits(split[0], [choice.penalty], _TITLE)))
+        for index, logits in zip(*held_out_outputs(head, features, [split], choice), strict=True):
+            rivals = as_scores(logits.astype(float), "softmax") * ~targets[index]
+            if rivals.max() > 0.5:
+                yield index, (1 - float(rivals.max()), [int(rivals.argmax())])
 
 
 def _near_duplicates(

@@ -13,6 +13,7 @@ from relvit_keras.data.images import digest
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, Table, multi_hot
 from relvit_keras.errors import InputError, some_of
 from relvit_keras.files import read_json, write_json
+from relvit_keras.metrics.bootstrap import FEW_ROWS, Bootstrap
 from relvit_keras.metrics.thresholds import (
     OWN_THRESHOLD_FROM,
     Thresholds,
@@ -54,7 +55,7 @@ def calibrate(
     offsets = _offsets_from(bias, run.labels) if bias else 0
     for row in outputs:  # In place, as there may be billions.
         row[:] = as_scores(row.astype(float) + offsets, run.activation)
-    report = _choose(run, targets, outputs, recall, precision)
+    report = _choose(run, targets, outputs, recall, precision, Bootstrap([x.unit for x in rows]))
     report |= {"unseen_bias": bias} if bias else {}
     if run.model_sha256 != digest(str(run.folder.model)):
         raise InputError(
@@ -124,6 +125,7 @@ def _choose(
     scores: NDArray[Any],
     recall: float | None,
     precision: float | None,
+    bootstrap: Bootstrap,
 ) -> dict[str, Any]:
     counts = [*_labels_of_training_rows(run), *targets.sum(axis=1).tolist()]
     is_for_f1, prior = not (recall or precision), _prior(run, counts)
@@ -147,6 +149,12 @@ def _choose(
     present = thresholds.present(scores)
     tallies = zip(values, positives, present.sum(axis=0), (present & targets).sum(0), strict=True)
     classes = {label: _figures(*tally) for label, tally in zip(run.labels, tallies, strict=True)}
+    for column in np.flatnonzero(positives >= FEW_ROWS):
+        claims, truth = present[:, column], targets[:, column]
+        found = classes[run.labels[column]]
+        found["recall_interval"] = bootstrap.of_mean(100 * claims[truth], truth)
+        if claims.any():
+            found["precision_interval"] = bootstrap.of_mean(100 * truth[claims], claims)
     return {
         "wanted": {"recall": recall, "precision": precision},
         "rows": len(targets),

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from relvit_keras.backbones import hub_cache, sources
 from relvit_keras.data.tables.records import TRAIN
 from relvit_keras.metrics.paired import with_kinds
+from relvit_keras.runs import familiar
 from relvit_keras.settings import Settings
 
 if TYPE_CHECKING:
@@ -69,20 +70,34 @@ def _text(run: "Run", settings: Settings, name: str, scored: Mapping[str, Any]) 
                 f"{split['rows']:,}" if "rows" in split else "",
                 f"{part[run.task.metric]:.1f}",
                 "{:.1f} to {:.1f}".format(*part["interval"]) if part.get("interval") else "",
+                f"{blind:.1f}" if (blind := part.get(run.task.blind_metric)) else "",
             ]
             for title, (part, split) in scored.items()
         ]
         yield "## Scores"
-        header = ["Split", "Rows", f"{run.task.metric_title}, %", "95% interval"]
+        header = [
+            "Split",
+            "Rows",
+            f"{run.task.metric_title}, %",
+            "95% interval",
+            "Ignoring the image",
+        ]
         yield tabulate(rows, header, "github", disable_numparse=True)
         yield (
             "Each row was scored by a fit that left it out, but the validation rows chose some "
             "settings. The model may do worse on images of another kind."
         )
+        for title, (part, split) in scored.items():
+            if part is split and (unscored := split.get("no_positives")):
+                yield (
+                    f"The score on {_plain(title)} leaves out {len(unscored):,} of the "
+                    f"{len(run.labels):,} labels, for lack of a row to score."
+                )
     yield "## Labels"
     others = len(run.labels) - _MOST_LABELS
     more = f", and {others:,} more that `run.json` lists" if others > 0 else ""
     yield f"It scores {', '.join(map(_plain, run.labels[:_MOST_LABELS]))}{more}."
+    yield from filter(None, [familiar.remark(run)])
 
 
 def _plain(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relvit_keras.choices import SOMETHING_ELSE, parts_of, reads_text
+from relvit_keras.choices import SOMETHING_ELSE, is_pair, parts_of, reads_text
 from relvit_keras.data.tables.checks import labels_in
 from relvit_keras.data.tables.records import TRAIN, VAL, Record, multi_hot
 from relvit_keras.errors import InputError
@@ -68,11 +68,14 @@ def fit_familiarity(
 
     features, targets = unit_length(features), multi_hot(rows, labels)
     if words is not None and _words_suit(words := unit_length(words), features, targets):
-        prototypes, cosines = words, (features @ words.T).max(axis=1)
-    else:
-        prototypes, cosines = _centres(features, targets, labels, [row.unit for row in rows])
-    least = float(np.quantile(cosines, _TURNED_AWAY))
-    return Familiarity(prototypes.astype(np.float32), least), prototypes is words
+        cosines = (features @ words.T).max(axis=1)
+        least = float(np.quantile(cosines, _TURNED_AWAY))
+        # A label whose name means nothing, such as a code, could be all that is turned away.
+        keeps_each = (2 * targets[cosines >= least].sum(axis=0) >= targets.sum(axis=0)).all()
+        if keeps_each or not all(map(is_pair, np.compress(~targets.any(axis=0), labels))):
+            return Familiarity(words.astype(np.float32), least), True
+    centres, cosines = _centres(features, targets, labels, [row.unit for row in rows])
+    return Familiarity(centres.astype(np.float32), float(np.quantile(cosines, _TURNED_AWAY))), False
 
 
 def read_familiarity(run: "Run") -> "Familiarity | None":
@@ -88,6 +91,16 @@ def read_familiarity(run: "Run") -> "Familiarity | None":
         is_label = np.not_equal(run.model.labels, SOMETHING_ELSE)
         prototypes = unit_length(run.model.scorer.text.numpy()[is_label])
     return Familiarity(prototypes, float(stored["least"][0]))
+
+
+def remark(run: "Run") -> str:
+    """For people, if a run for labels can't tell."""
+    if not run.task.has_thresholds or _stored(run):
+        return ""
+    return (
+        "This model never calls an image unfamiliar. Among other things, that needs "
+        f"{_LEAST_UNITS} training images, or as many groups."
+    )
 
 
 def copy_familiarity(run: "Run", folder: RunFolder, model_sha256: str) -> None:

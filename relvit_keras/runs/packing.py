@@ -78,6 +78,7 @@ def _without_paths(manifest: Manifest) -> Manifest:
         table="",
         settings=replace(settings, **unnamed, **named),
         model=facts,
+        concepts=[],
         left_out=[],
         reading={name: value for name, value in manifest.reading.items() if name not in PATHS},
         backbone_folder=None,

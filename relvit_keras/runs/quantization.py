@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy
+from numpy.typing import NDArray
 
 from relvit_keras.data.tables.records import TRAIN, Record
 from relvit_keras.errors import InputError, require_choice
@@ -19,7 +20,16 @@ if TYPE_CHECKING:
 
 
 _ROWS = 300
-_MOST_LOSS, _MOST_TURNED_AWAY = 1.0, 3.0  # Points of the score, and percent of the rows.
+_MOST_LOSS = 1.0  # Points of the score.
+_MOST_TURNED_AWAY, _MOST_CHANGED = 3.0, 10.0  # Percent of the rows.
+
+
+class Measured(NamedTuple):
+    """An export's score, the percentage of rows that it calls unfamiliar, and their best labels."""
+
+    score: float
+    unfamiliar: float
+    best: NDArray[np.intp]
 
 
 def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
@@ -48,32 +58,39 @@ def quantizer(run: "Run", format: str, quantize: str) -> Callable[[Path], None]:
 
         file, card = path / FORMATS[ONNX].file, path / FORMATS[ONNX].card
         parser = run.encoder.parser if run.encoder else None
-        exact, unfamiliar = measure(run, OnnxExport(file, parser), rows, "Scoring in float32")
+        exact = measure(run, OnnxExport(file, parser), rows, "Scoring in float32")
         onnx.quantize(file)
-        score, now_unfamiliar = measure(run, OnnxExport(file, parser), rows, "Scoring in int8")
-        refusal = f"nothing was exported: on {len(rows):,} of the run's rows, the int8 model"
-        if not score >= exact - _MOST_LOSS:
+        int8 = measure(run, OnnxExport(file, parser), rows, "Scoring in int8")
+        if fault := _fault(exact, int8, run.task.metric_title):
             raise InputError(
-                f"{refusal} scores {score:.1f} {run.task.metric_title}, and the float32 one "
-                f"{exact:.1f}. Leave quantize out"
+                f"nothing was exported: on {len(rows):,} of the run's rows, the int8 model "
+                f"{fault}. Leave quantize out"
             )
-        if now_unfamiliar > unfamiliar + _MOST_TURNED_AWAY:
-            raise InputError(
-                f"{refusal} calls {now_unfamiliar:.0f}% unfamiliar, and the float32 one "
-                f"{unfamiliar:.0f}%. Leave quantize out"
-            )
-        found = {"type": quantize, "rows": len(rows), "score": score, "float32_score": exact}
+        found = {
+            "type": quantize,
+            "rows": len(rows),
+            "score": int8.score,
+            "float32_score": exact.score,
+        }
         write_json(card, read_json(card) | {"quantization": found})
 
     return quantize_version
 
 
-def measure(
-    run: "Run", export: OnnxExport, rows: Sequence[Record], title: str
-) -> tuple[float, float]:
-    """The export's score, and the percentage of these rows that it calls unfamiliar."""
+def measure(run: "Run", export: OnnxExport, rows: Sequence[Record], title: str) -> Measured:
     _, outputs, verdicts = zip(*export.outputs(run.task.queries(rows), title), strict=True)
     ranks = np.array(outputs)
     if export.activation == "softmax":
         ranks = scipy.special.log_softmax(ranks, axis=1)
-    return run.task.headline(rows, run.labels, ranks), 100 * float(np.mean(verdicts))
+    score = run.task.headline(rows, run.labels, ranks)
+    return Measured(score, 100 * float(np.mean(verdicts)), ranks.argmax(axis=1))
+
+
+def _fault(exact: Measured, int8: Measured, metric: str) -> str | None:
+    if not int8.score >= exact.score - _MOST_LOSS:
+        return f"scores {int8.score:.1f} {metric}, and the float32 one {exact.score:.1f}"
+    if (share := int8.unfamiliar) > exact.unfamiliar + _MOST_TURNED_AWAY:
+        return f"calls {share:.0f}% unfamiliar, and the float32 one {exact.unfamiliar:.0f}%"
+    if (changed := 100 * np.mean(int8.best != exact.best)) > _MOST_CHANGED:
+        return f"gives {changed:.0f}% another best label than the float32 one"
+    return None

@@ -69,12 +69,12 @@ def quantize(file: Path) -> None:
     try:
         quantize_dynamic(model, file, ["MatMul"], per_channel=True, nodes_to_quantize=first)
         blockwise = matmul_nbits_quantizer.MatMulNBitsQuantizer(
-            onnx.load(file),
+            model := onnx.load(file),
             bits=8,
             block_size=128,
             is_symmetric=True,
             accuracy_level=_IN_INT8,
-            nodes_to_exclude=list(shapes.keys() - second),
+            nodes_to_exclude=[x.name for x in model.graph.node if x.name not in second],
         )
         blockwise.process()
     finally:

@@ -258,7 +258,7 @@ class Recognition(Task):
             hits = 100.0 * targets[np.arange(len(rows)), ranks.argmax(axis=1)]
             scores |= {"top1": float(hits.mean()), "top1_interval": bootstrap.of_mean(hits)}
         if curve := bias_curve(targets, ranks, np.isin(run.labels, list(trained))):
-            scores["zero_shot"] = zero_shot_scores(curve)
+            scores["zero_shot"] = zero_shot_scores(curve, bootstrap)
         return scores
 
     def headline(self, rows: Sequence[Record], labels: Sequence[str], ranks: NDArray[Any]) -> float:

@@ -53,6 +53,13 @@ def test_the_planted_faults_come_first(relvit, tuned, tmp_path):
     assert "copy.jpg" in page.partition("Near-duplicates")[2]
 
 
+def test_a_mistyped_label_is_found(things, tuned, tmp_path):
+    (table := things.with_name("typo.csv")).write_text(things.read_text().replace("ball", "bal", 1))
+    flags = "--backbone", rk.load_run(tuned).settings.backbone, "--image-size", 16
+    run = rk.load_run(train(table, tmp_path, *flags, "--trainable-blocks", 0, "--folds", 3))
+    assert (["bal"], "ball") in [(entry["labels"], entry["suggested"]) for entry in run.audit()]
+
+
 def test_it_ignores_what_fine_tuning_learned(tuned):
     run = rk.load_run(tuned)
     expected = run.audit()

@@ -49,6 +49,7 @@ def test_it_holds_no_checkpoint_row_or_path(shared):
     assert files.keys().isdisjoint({"rows.jsonl", "checkpoint.safetensors", "history.json"})
     for secret in (home.name, str(home.parent), "train_0000", "words.csv", "things.csv"):
         assert not [name for name, content in files.items() if secret.encode() in content]
+    assert json.loads(files["run.json"])["concepts"] == []
 
 
 def test_the_card_is_the_hubs_and_labels_stay_text(shared):

@@ -40,7 +40,7 @@ def test_validation_pairs_are_apart_from_the_tests_and_calibrate_a_bias(relvit, 
     bias = run.calibrate(unseen_bias=True)["unseen_bias"]["bias"]
     after = run.evaluate()["val"]["zero_shot"]
     assert after["harmonic_mean"] == pytest.approx(before["best_harmonic_mean"])
-    assert final_scores(run)["val"]["zero_shot"] == pytest.approx(after)
+    assert final_scores(run)["val"]["zero_shot"] == after
     assert bias and after["auc"] == pytest.approx(before["auc"])
 
     expected = softmax(

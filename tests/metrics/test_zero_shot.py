@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from relvit_keras.metrics.bootstrap import Bootstrap
 from relvit_keras.metrics.zero_shot import bias_curve, zero_shot_scores
 
 IS_SEEN = np.array([True, True, False, True, False])
@@ -44,3 +45,18 @@ def test_the_area_of_a_curve_drawn_by_hand():
     scores = zero_shot_scores(bias_curve(targets, logits, np.array([True, False])))
     assert (scores["auc"], scores["harmonic_mean"]) == (75, 0)
     assert bias_curve(targets, logits, np.array([True, True])) is None
+
+
+def test_each_interval_mostly_holds_the_score_of_many_more_rows():
+    rng = np.random.default_rng(0)
+
+    def scores(rows, bootstrap=None):
+        targets = np.eye(5, dtype=bool)[rng.integers(5, size=rows)]
+        logits = rng.normal(size=(rows, 5)) + 2 * targets + IS_SEEN
+        return zero_shot_scores(bias_curve(targets, logits, IS_SEEN), bootstrap)
+
+    truth, draws = scores(30_000), [scores(300, Bootstrap(range(300))) for _ in range(20)]
+    for key in ("seen_top1", "unseen_top1", "harmonic_mean", "best_harmonic_mean", "auc"):
+        low, high = np.transpose([draw[f"{key}_interval"] for draw in draws])
+        assert np.sum((low <= truth[key]) & (truth[key] <= high)) >= 16, key
+        assert np.mean(high - low) < 6 * np.std([draw[key] for draw in draws]), key

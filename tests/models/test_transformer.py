@@ -100,7 +100,8 @@ def test_a_predictor_for_storing_gives_the_models_own_outputs():
     x = keras.layers.MultiHeadAttention(2, 4, bias_initializer="normal")(tokens, tokens)
     x = keras.layers.EinsumDense("abc,cde->abde", (None, 2, 3), "softmax", "e")(x)
     x = keras.layers.Dense(5, "gelu", bias_initializer="normal")(x)
-    model = keras.Model(tokens, (adapted := keras.layers.Dense(4, use_bias=False))(x))
+    x = (adapted := keras.layers.Dense(4, use_bias=False))(x)
+    model = keras.Model(tokens, keras.layers.Dense(6, "glu")(x))
     adapted.enable_lora(2, b_initializer="normal")
     predict = backend.devices.local_predictor(model)
     for count in (3, 7, 5):  # Keras traces the last for any length.

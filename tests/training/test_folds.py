@@ -56,12 +56,23 @@ def test_folds_keep_groups_whole_and_share_out_each_label():
     assert len(folds_of(rows[17:23], 5, seed=0)) == 3
 
 
+def test_a_rare_label_takes_only_its_own_row_out_of_the_folds():
+    labels = ["rare" if n == 3 else "ab"[n % 2] for n in range(40)]
+    rows = [Record(f"{n}.png", (x,), (), "train", f"g{n // 8}") for n, x in enumerate(labels)]
+    folds = folds_of(rows, 5, seed=0)
+    assert set(range(40)).difference(*(held for _, held in folds)) == {3}
+    for fitted, held in folds:
+        assert {rows[n].group for n in fitted}.isdisjoint(rows[n].group for n in held)
+
+
 def test_a_label_in_one_group_is_fitted_and_never_scored(relvit, things, tmp_path):
     rows = [line.split(",") for line in things.read_text().splitlines()[1:61]]
     lines = [f"{image},{label},{label if label == 'box' else image}" for image, label, _ in rows]
     (table := things.with_name("grouped.csv")).write_text("\n".join(["image,labels,group", *lines]))
     val = relvit("train", table, "--out", tmp_path, *FROZEN, "--folds", 3, "--json")["val"]
     assert (val["rows"], val["no_positives"]) == (40, ["box"])
+    card = rk.load_run(tmp_path).pack(tmp_path / "packed") / "README.md"
+    assert "val leaves out 1 of the 3 labels" in card.read_text()
     assert not [
         x for x in relvit("audit", tmp_path, "--json") if x["labels"] == ["box"] and x["suggested"]
     ]

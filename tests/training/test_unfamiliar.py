@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 import relvit_keras as rk
-from relvit_keras.runs.familiar import _centres, _words_suit
+from relvit_keras.runs.familiar import _centres, _words_suit, fit_familiarity
 from tests.helpers import save_colour_backbone, train
 
 
@@ -82,6 +82,18 @@ def test_words_judge_only_where_they_mean_something():
     assert not _words_suit(words, words[[1, 2, 0]], targets)
     assert not _words_suit(words[[0, 0, 2]], words, targets)
     assert _words_suit(words, words[[1, 0]], targets[:2])
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_label_whose_name_means_nothing_is_not_turned_away(is_known):
+    rng, labels = np.random.default_rng(0), [f"label {n}" for n in range(60)]
+    looks = rng.normal(size=(60, 64))
+    features = np.repeat(looks, 10, axis=0) + rng.normal(size=(600, 64)) / 2
+    rows = [rk.data.Record(f"{n}.png", (labels[n // 10],), (), "train") for n in range(600)]
+    words = looks if is_known else np.r_[rng.normal(size=(1, 64)), looks[1:]]
+    known, are_words = fit_familiarity(features, rows, labels, words)
+    assert are_words == is_known
+    assert keras.ops.convert_to_numpy(known.is_unfamiliar(features[:10])).mean() < 0.5
 
 
 @pytest.mark.quick_on("tensorflow")

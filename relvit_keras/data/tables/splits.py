@@ -106,8 +106,9 @@ def folds_of(
 ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
     """For each of up to `count` folds, the places of the rows outside it and of those in it.
 
-    Rows that share an image or a group stay together. Each row counts as its rarest label. No fold
-    takes all the rows of a label, since no fit could then score them: such rows are in none.
+    Rows that share an image or a group stay together. Each row counts as its rarest label.
+    If a fold takes all the rows of a label, its fit can't score them. They are then left out of the
+    fold, and unless their group has other rows there, they join the fit.
     """
     from sklearn.model_selection import StratifiedGroupKFold
 
@@ -127,8 +128,8 @@ def folds_of(
     for held in dealt:
         taken = Counter(label for n in held for label in records[n].labels)
         needed = [n for n in held if any(taken[x] == totals[x] for x in records[n].labels)]
-        if len(held := held[~np.isin(groups[held], groups[needed])]):
-            splits.append((np.setdiff1d(np.arange(len(records)), held), held))
+        if len(held := np.setdiff1d(held, needed)):
+            splits.append((np.flatnonzero(~np.isin(groups, groups[held])), held))
     return splits
 
 
