@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("table", help="A table with train and test rows.")
     parser.add_argument("--photos", type=int, default=150, help="To train and validate on.")
     parser.add_argument("--tests", type=int, default=400, help="The most test rows.")
-    rk.recipes.add_settings(parser, "backbone", "image_size", "epochs")
+    parser.add_argument("--image-size", type=int, help="Fine-tune DINOv2-small at this size.")
     flags = vars(parser.parse_args())
     whole = rk.data.load_table(flags.pop("table"), val_share=0)
     photos, tests, found = flags.pop("photos"), flags.pop("tests"), []
