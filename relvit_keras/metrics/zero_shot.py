@@ -72,7 +72,7 @@ def bias_curve(
     turns = logits[rows, ours].astype(float) - logits[rows, others]
     steps = np.unique(turns)
     biases = np.r_[steps[0] - 1, (steps[:-1] + steps[1:]) / 2, steps[-1] + 1]
-    columns = rows, turns, targets[rows, ours], targets[rows, others]
+    columns: tuple[Any, ...] = rows, turns, targets[rows, ours], targets[rows, others]
     seen, unseen = (_Rows(*(column[kind] for column in columns)) for kind in kinds)
     return Curve(biases, seen.accuracies(biases), unseen.accuracies(biases), (seen, unseen))
 
