@@ -314,6 +314,9 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         help="Score only the validation rows. Use this while you are still choosing settings.",
     )
     compare.add_argument("--skip-bad-images", action="store_true", help=skip_help)
+    compare.add_argument(
+        "--resume", action="store_true", help="This has no effect, as a comparison always resumes."
+    )
     _add_settings_under_headings(compare, *_COMPARED)
 
     pack = command("pack", "Write a run without its rows and checkpoint, to share it.")
