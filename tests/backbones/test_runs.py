@@ -102,8 +102,8 @@ def test_a_text_head_is_refused_a_lone_label(flags, scenes, relvit, tmp_path):
     images = sorted(scenes.parent.glob("images/*.png"))[:24]
     lines = [f"{image},{'box' * (number % 2)}" for number, image in enumerate(images)]
     (table := tmp_path / "one.csv").write_text("\n".join(["image,labels", *lines]))
-    flags = *flags, "--unlabelled", "negative"
-    refusal = relvit("train", table, "--out", tmp_path / "run", *flags, status=1)
+    flags, text = (*flags, "--unlabelled", "negative"), ("--head", "text")
+    refusal = relvit("train", table, "--out", tmp_path / "run", *flags, *text, status=1)
     assert "would score 1.0 on every image" in refusal
-    run = rk.load_run(train(table, tmp_path / "run", *flags, "--head", "flat"))
+    run = rk.load_run(train(table, tmp_path / "run", *flags))
     assert len({x["predictions"][0]["score"] for x in run.predict(images[:3])}) == 3

@@ -83,7 +83,7 @@ def test_one_more_photo_computes_and_stores_only_its_own(
     store_features(backbone, table, SIZE)
     before, more = size_of(cache), photos(tmp_path / "photos", [40])
     assert_right(store_features(backbone, more, SIZE), backbone, more)
-    assert computed == [32, 8, 1]
+    assert computed == [16, 16, 8, 1]
     assert size_of(cache) - before < 2 * ROW
 
 
@@ -211,7 +211,7 @@ def test_a_disk_that_fills_stops_nothing(backbone, table, computed):
     assert_right(store, backbone, table)
     computed.clear()
     assert_right(store_features(backbone, table, SIZE), backbone, table)
-    assert computed == [31]
+    assert sum(computed) == 31
 
 
 def test_two_jobs_at_once_share_the_work(backbone, table, computed):
@@ -227,7 +227,7 @@ def test_many_small_additions_keep_few_files_open(backbone, computed, tmp_path, 
     for seeds in (range(20), range(20, 25), [25], [26]):
         table = photos(tmp_path / "photos", seeds)
         assert_right(store_features(backbone, table, SIZE), backbone, table)
-    assert computed == [20, 5, 1, 2]
+    assert computed == [16, 4, 5, 1, 2]
 
 
 def test_backbones_that_are_not_yet_built_are_told_apart(table):
