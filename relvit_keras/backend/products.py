@@ -1,9 +1,9 @@
-"""Layers as plain products of two matrices, which TensorFlow runs far faster on a CPU."""
+"""Layers in forms that TensorFlow runs far faster on a CPU."""
 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -21,6 +21,13 @@ def dense_as_products(model: keras.Layer) -> Iterator[None]:
     """oneDNN then fuses each with its bias and any GELU. A ViT takes a quarter less time."""
     calls = ((x, partial(_project, x, axes)) for x in all_layers(model) if (axes := _axes(x)))
     with _replacing("call", calls):
+        yield
+
+
+@contextmanager
+def fused_norms(model: keras.Layer) -> Iterator[None]:
+    """Left to itself, TensorFlow passes over the tokens ten times for each LayerNorm."""
+    with _replacing("call", ((x, partial(_norm, x)) for x in all_layers(model) if _is_usual(x))):
         yield
 
 
@@ -59,6 +66,29 @@ def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None
     rows = layer.activation(rows)  # A gated one halves the width.
     shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:-1])
     return ops.reshape(rows, (*shape, rows.shape[-1] // math.prod(layer.kernel.shape[axes:-1])))
+
+
+def _is_usual(layer: Any) -> bool:
+    if type(layer) is not keras.layers.LayerNormalization:
+        return False
+    return layer.axis in (-1, [-1]) and layer.center and layer.scale and not layer.rms_scaling
+
+
+def _norm(layer: Any, inputs: Tensor) -> Tensor:
+    gamma, beta = (ops.cast(weight, "float32") for weight in (layer.gamma, layer.beta))
+    return _compiled_norm()(inputs, gamma, beta, layer.epsilon)
+
+
+@cache
+def _compiled_norm() -> Any:
+    import tensorflow as tf
+
+    @tf.function(jit_compile=True)
+    def norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+        mean, variance = tf.nn.moments(x := tf.cast(inputs, "float32"), -1, keepdims=True)
+        return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, inputs.dtype)
+
+    return norm
 
 
 def _project_patches(images: Tensor, kernel: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from relvit_keras.backend.base import (
     Weights,
     as_train_step,
 )
-from relvit_keras.backend.products import dense_as_products
+from relvit_keras.backend.products import dense_as_products, fused_norms
 from relvit_keras.errors import InputError
 
 
@@ -148,7 +148,7 @@ class Devices(OneDevice):
             predict = tf.function(lambda inputs: model(inputs, training=False))
 
         def outputs(inputs: Any) -> Any:
-            with dense_as_products(model):
+            with dense_as_products(model), fused_norms(model):
                 return predict(inputs)
 
         return outputs

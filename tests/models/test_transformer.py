@@ -98,6 +98,7 @@ def test_patches_as_a_product_train_as_the_convolution_does():
 def test_a_predictor_for_storing_gives_the_models_own_outputs():
     tokens = keras.Input((None, 6))
     x = keras.layers.MultiHeadAttention(2, 4, bias_initializer="normal")(tokens, tokens)
+    x = keras.layers.LayerNormalization(beta_initializer="normal", gamma_initializer="normal")(x)
     x = keras.layers.EinsumDense("abc,cde->abde", (None, 2, 3), "softmax", "e")(x)
     x = keras.layers.Dense(5, "gelu", bias_initializer="normal")(x)
     x = (adapted := keras.layers.Dense(4, use_bias=False))(x)
