@@ -22,7 +22,7 @@ from relvit_keras.backend.base import (
     Weights,
     as_train_step,
 )
-from relvit_keras.backend.products import dense_as_products, fused_norms
+from relvit_keras.backend.cpu_forms import in_cpu_forms
 from relvit_keras.errors import InputError
 
 
@@ -84,6 +84,8 @@ class BaseModel(CommonModel):
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
         jit_compile = self.jit_compile
+        if not (jit_compile or self.run_eagerly):
+            step_function = in_cpu_forms(self._backbone())(step_function)
         # XLA can't span replicas, so `mirrored` compiles the parts that each runs alone.
         self._jit_compile = jit_compile and not self._is_mirrored()
         function = super()._make_function(step_function)
@@ -146,12 +148,7 @@ class Devices(OneDevice):
         predict = model.predict_on_batch
         if self.count() > 1:
             predict = tf.function(lambda inputs: model(inputs, training=False))
-
-        def outputs(inputs: Any) -> Any:
-            with dense_as_products(model), fused_norms(model):
-                return predict(inputs)
-
-        return outputs
+        return in_cpu_forms(model)(predict)
 
 
 outside_trace = tf.init_scope

@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backend.cpu_forms import patches_as_products
 from relvit_keras.backend.internals import all_layers
-from relvit_keras.backend.products import patches_as_products
 
 
 class Transformer(NamedTuple):

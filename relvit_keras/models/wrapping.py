@@ -13,6 +13,7 @@ import relvit_keras.losses  # Importing a class registers it with Keras.
 import relvit_keras.metrics.streaming  # noqa: F401
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
+from relvit_keras.backend.cpu_forms import in_cpu_forms
 from relvit_keras.backend.internals import all_layers
 from relvit_keras.choices import DTYPES
 from relvit_keras.errors import InputError
@@ -282,11 +283,11 @@ def predict_rows(model: keras.Model, inputs: Any) -> Any:
 
     With oneDNN, TensorFlow 2.22 can take a hundred times as long to convolve one image as two.
     """
-    arrays = keras.tree.flatten(inputs)
+    arrays, predict = keras.tree.flatten(inputs), in_cpu_forms(model)(model.predict_on_batch)
     is_lone_image = len(arrays[0]) == 1 and any(array.ndim == 4 for array in arrays)
     if not (is_lone_image and keras.backend.backend() == "tensorflow"):
-        return model.predict_on_batch(inputs)
-    twice = model.predict_on_batch(keras.tree.map_structure(lambda x: x.repeat(2, 0), inputs))
+        return predict(inputs)
+    twice = predict(keras.tree.map_structure(lambda x: x.repeat(2, 0), inputs))
     return keras.tree.map_structure(lambda x: x[:1], twice)
 
 

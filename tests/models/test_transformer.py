@@ -7,6 +7,7 @@ import pytest
 
 import relvit_keras as rk
 from relvit_keras import backend
+from relvit_keras.backend import cpu_forms
 from relvit_keras.models.backbone import Backbone, FrozenBlocks
 from relvit_keras.models.transformer import as_transformer
 from tests.helpers import assert_all_close, random_batch, to_numpy, values
@@ -95,12 +96,31 @@ def test_patches_as_a_product_train_as_the_convolution_does():
 
 
 @pytest.mark.quick_on("tensorflow")
-def test_a_predictor_for_storing_gives_the_models_own_outputs():
+def test_a_step_in_the_cpus_forms_trains_as_an_eager_one_does(monkeypatch):
+    monkeypatch.setattr(cpu_forms, "_WORTH_COMPILING", 1)
+    compiled, found, (inputs, targets) = cpu_forms._compiled_norm, [], random_batch()
+    compiled.cache_clear()
+    for is_eager in (True, False):
+        backbone = Backbone(dinov2(), [0.5] * 3, prefix_tokens=1, image_size=8)
+        keras.utils.set_random_seed(1)
+        model = rk.models.InteractionClassifier(backbone, list("abc"))
+        model.compile(keras.optimizers.SGD(1.0), rk.losses.InteractionLoss(), run_eagerly=is_eager)
+        model.train_on_batch(inputs["image"], targets)
+        found.append(values(backbone.weights))
+        is_used = keras.backend.backend() == "tensorflow" and not is_eager
+        assert compiled.cache_info().currsize == is_used
+    assert_all_close(*found, atol=1e-5)
+
+
+@pytest.mark.quick_on("tensorflow")
+def test_a_predictor_gives_the_models_own_outputs(monkeypatch):
+    monkeypatch.setattr(cpu_forms, "_WORTH_COMPILING", 1)
     tokens = keras.Input((None, 6))
     x = keras.layers.MultiHeadAttention(2, 4, bias_initializer="normal")(tokens, tokens)
     x = keras.layers.LayerNormalization(beta_initializer="normal", gamma_initializer="normal")(x)
     x = keras.layers.EinsumDense("abc,cde->abde", (None, 2, 3), "softmax", "e")(x)
     x = keras.layers.Dense(5, "gelu", bias_initializer="normal")(x)
+    x = keras.layers.Dense(5, lambda x: keras.ops.softmax(x, axis=1))(x)
     x = (adapted := keras.layers.Dense(4, use_bias=False))(x)
     model = keras.Model(tokens, keras.layers.Dense(6, "glu")(x))
     adapted.enable_lora(2, b_initializer="normal")

@@ -14,20 +14,19 @@ from relvit_keras.backend.internals import all_layers
 
 # How many of its input's axes each of attention's projections sums over.
 _SUMMED_AXES = {"abc,cde->abde": 1, "abcd,cde->abe": 2}
+_WORTH_COMPILING = 10_000  # Numbers in one row of a norm's input.
 
 
 @contextmanager
-def dense_as_products(model: keras.Layer) -> Iterator[None]:
-    """oneDNN then fuses each with its bias and any GELU. A ViT takes a quarter less time."""
-    calls = ((x, partial(_project, x, axes)) for x in all_layers(model) if (axes := _axes(x)))
-    with _replacing("call", calls):
-        yield
+def in_cpu_forms(model: keras.Layer | None) -> Iterator[None]:
+    """For a trace that is to run here. An export would keep these forms, and not every tool can.
 
-
-@contextmanager
-def fused_norms(model: keras.Layer) -> Iterator[None]:
-    """Left to itself, TensorFlow passes over the tokens ten times for each LayerNorm."""
-    with _replacing("call", ((x, partial(_norm, x)) for x in all_layers(model) if _is_usual(x))):
+    As one product, a dense layer is fused with its bias and any GELU. Left to itself, TensorFlow
+    also passes over the tokens ten times for each LayerNorm.
+    """
+    layers = all_layers(model) if model is not None and _is_tensorflow_on_a_cpu() else []
+    products = [(x, partial(_project, x, axes)) for x in layers if (axes := _axes(x))]
+    with _replacing("call", [*products, *((x, partial(_norm, x)) for x in layers if _is_usual(x))]):
         yield
 
 
@@ -44,8 +43,16 @@ def _replacing(method: str, replacements: Iterable[tuple[keras.Layer, Any]]) -> 
         for layer, function in replacements if keras.backend.backend() == "tensorflow" else ():
             if method not in vars(layer):
                 vars(layer)[method] = function
-                replaced.callback(vars(layer).pop, method)
+                replaced.callback(vars(layer).pop, method, None)
         yield
+
+
+def _is_tensorflow_on_a_cpu() -> bool:
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return not tf.config.get_visible_devices("GPU")
 
 
 def _axes(layer: Any) -> int:
@@ -55,7 +62,9 @@ def _axes(layer: Any) -> int:
         is_affine = layer.activation is keras.activations.linear
         adds_to_all = layer.bias_axes in (None, layer.equation.rpartition("ab")[2])
         return _SUMMED_AXES.get(layer.equation, 0) if is_affine and adds_to_all else 0
-    return int(type(layer) is keras.layers.Dense)
+    # Another activation might tell apart the axes that `_project` joins.
+    is_dense = type(layer) is keras.layers.Dense
+    return int(is_dense and layer.activation in vars(keras.activations).values())
 
 
 def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None) -> Tensor:
@@ -75,6 +84,8 @@ def _is_usual(layer: Any) -> bool:
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
+    if (inputs.shape[1:].num_elements() or 0) < _WORTH_COMPILING:
+        return type(layer).call(layer, inputs)
     gamma, beta = (ops.cast(weight, "float32") for weight in (layer.gamma, layer.beta))
     return _compiled_norm()(inputs, gamma, beta, layer.epsilon)
 
@@ -83,7 +94,7 @@ def _norm(layer: Any, inputs: Tensor) -> Tensor:
 def _compiled_norm() -> Any:
     import tensorflow as tf
 
-    @tf.function(jit_compile=True)
+    @tf.function(jit_compile=True, autograph=False)
     def norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
         mean, variance = tf.nn.moments(x := tf.cast(inputs, "float32"), -1, keepdims=True)
         return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, inputs.dtype)
