@@ -71,8 +71,10 @@ def fit_familiarity(
         cosines = (features @ words.T).max(axis=1)
         least = float(np.quantile(cosines, _TURNED_AWAY))
         # A label whose name means nothing, such as a code, could be all that is turned away.
-        keeps_each = (2 * targets[cosines >= least].sum(axis=0) >= targets.sum(axis=0)).all()
-        if keeps_each or not all(map(is_pair, np.compress(~targets.any(axis=0), labels))):
+        is_lost = 2 * targets[cosines >= least].sum(axis=0) < targets.sum(axis=0)
+        if not (is_lost.any() and all(map(is_pair, np.compress(~targets.any(axis=0), labels)))):
+            lost = (np.quantile(cosines[own], _TURNED_AWAY) for own in targets.T[is_lost])
+            least = float(min([least, *lost]))
             return Familiarity(words.astype(np.float32), least), True
     centres, cosines = _centres(features, targets, labels, [row.unit for row in rows])
     return Familiarity(centres.astype(np.float32), float(np.quantile(cosines, _TURNED_AWAY))), False

@@ -84,15 +84,16 @@ def test_words_judge_only_where_they_mean_something():
     assert _words_suit(words, words[[1, 0]], targets[:2])
 
 
+@pytest.mark.parametrize("seen", [60, 59])
 @pytest.mark.parametrize("is_known", [True, False])
-def test_a_label_whose_name_means_nothing_is_not_turned_away(is_known):
+def test_a_label_whose_name_means_nothing_is_not_turned_away(is_known, seen):
     rng, labels = np.random.default_rng(0), [f"label {n}" for n in range(60)]
     looks = rng.normal(size=(60, 64))
     features = np.repeat(looks, 10, axis=0) + rng.normal(size=(600, 64)) / 2
     rows = [rk.data.Record(f"{n}.png", (labels[n // 10],), (), "train") for n in range(600)]
     words = looks if is_known else np.r_[rng.normal(size=(1, 64)), looks[1:]]
-    known, are_words = fit_familiarity(features, rows, labels, words)
-    assert are_words == is_known
+    known, are_words = fit_familiarity(features[: 10 * seen], rows[: 10 * seen], labels, words)
+    assert are_words == (is_known or seen < 60)
     assert keras.ops.convert_to_numpy(known.is_unfamiliar(features[:10])).mean() < 0.5
 
 
