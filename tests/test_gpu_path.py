@@ -11,6 +11,7 @@ import relvit_keras as rk
 from relvit_keras import backend
 from relvit_keras.backend import base
 from relvit_keras.data.cache import batch_size
+from relvit_keras.layers import belief
 from relvit_keras.models import wrapping
 from relvit_keras.training import Settings, recorder
 from tests.serving import models
@@ -209,6 +210,20 @@ def test_an_update_of_one_weight_at_a_time_is_found(tmp_path, monkeypatch):
 
     monkeypatch.setattr(keras.optimizers, "Adam", Own)
     assert len(over_bounds("vit", ops_in_a_step(*step_of("vit", tmp_path)))) == 3
+
+
+@pytest.mark.quick_on("torch")
+@pytest.mark.filterwarnings("error")
+def test_belief_propagation_reverses_axes_with_no_warning(monkeypatch, request):
+    import torch
+
+    torch.set_warn_always(True)  # Else it warns only once in a process.
+    request.addfinalizer(lambda: torch.set_warn_always(False))
+    unary, pairwise = keras.ops.zeros((1, 3, 2)), keras.ops.zeros((1, 3, 3))
+    belief.propagate(unary, pairwise, 1)
+    monkeypatch.setattr(belief, "_reversed", lambda x, _: keras.ops.transpose(x))
+    with pytest.raises(UserWarning, match=r"x\.T"):
+        belief.propagate(unary, pairwise, 1)
 
 
 @pytest.mark.quick_on("torch")
