@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from relvit_keras.backbones.siglip import embed_sentences, sentences_of
 from relvit_keras.choices import PROMPT, SOMETHING_ELSE, is_pair
 from relvit_keras.data.tables.checks import labels_in
+from relvit_keras.data.tables.descriptions import read_descriptions
 from relvit_keras.data.tables.records import TRAIN, Table
-from relvit_keras.data.tables.sheets import read_descriptions
 
 if TYPE_CHECKING:
     from relvit_keras.settings import Settings

@@ -23,8 +23,8 @@ from relvit_keras.data.examples import Example, Examples, Reader
 from relvit_keras.data.images import prepare_image
 from relvit_keras.data.queries import Queries
 from relvit_keras.data.tables.checks import labels_in, require_known_val_label
+from relvit_keras.data.tables.descriptions import read_descriptions
 from relvit_keras.data.tables.records import TRAIN, Record, Table, multi_hot
-from relvit_keras.data.tables.sheets import read_descriptions
 from relvit_keras.data.tables.splits import with_test_rows, with_validation_pairs, without_pairs
 from relvit_keras.data.views import training_image
 from relvit_keras.errors import InputError, some_of

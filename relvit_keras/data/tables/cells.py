@@ -20,6 +20,7 @@ from relvit_keras.data.tables.columns import (
     is_tick,
     tick_columns,
 )
+from relvit_keras.data.tables.json_rows import parse_json
 from relvit_keras.data.tables.locating import as_written, image_folder, locate_images
 from relvit_keras.data.tables.names import holds_images, split_marked_by
 from relvit_keras.data.tables.records import TEST, TRAIN
@@ -29,7 +30,6 @@ from relvit_keras.data.tables.sheets import (
     Row,
     Sheet,
     is_number,
-    parse_json,
     said_once,
     text_of,
     tick_of,

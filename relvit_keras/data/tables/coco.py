@@ -5,7 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from relvit_keras.data.tables.sheets import Sheet, json_sheet
+from relvit_keras.data.tables.json_rows import json_sheet
+from relvit_keras.data.tables.sheets import Sheet
 from relvit_keras.data.tables.table_file import TableFile, column_key
 from relvit_keras.errors import InputError, counted, some_of
 

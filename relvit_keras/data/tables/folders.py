@@ -18,6 +18,7 @@ from relvit_keras.data.tables.data_folder import (
     listed_splits,
 )
 from relvit_keras.data.tables.formats import is_labelme, read_sheet
+from relvit_keras.data.tables.json_rows import json_values
 from relvit_keras.data.tables.label_files import (
     joined_rows,
     label_sheets,
@@ -34,7 +35,7 @@ from relvit_keras.data.tables.names import (
 )
 from relvit_keras.data.tables.pascal_voc import read_pascal_voc
 from relvit_keras.data.tables.records import TRAIN
-from relvit_keras.data.tables.sheets import SAMPLE, Reading, Row, Sheet, json_values
+from relvit_keras.data.tables.sheets import SAMPLE, Reading, Row, Sheet
 from relvit_keras.data.tables.yolo import read_yolo, yolo_root
 from relvit_keras.errors import InputError, counted, some_of
 

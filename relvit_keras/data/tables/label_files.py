@@ -12,6 +12,7 @@ from relvit_keras.data.tables.cells import read_rows
 from relvit_keras.data.tables.columns import NONE, ROBOFLOW_CLASSES, NoLabelsError, names_images
 from relvit_keras.data.tables.data_folder import DataFolder, Listed, bytes_of, is_trainval
 from relvit_keras.data.tables.formats import NOT_TEXT, read_sheet
+from relvit_keras.data.tables.json_rows import JSON_SUFFIXES
 from relvit_keras.data.tables.locating import relative
 from relvit_keras.data.tables.names import (
     has_image_suffix,
@@ -22,15 +23,7 @@ from relvit_keras.data.tables.names import (
 )
 from relvit_keras.data.tables.pascal_voc import top_tag
 from relvit_keras.data.tables.records import TEST, TRAIN
-from relvit_keras.data.tables.sheets import (
-    JSON_SUFFIXES,
-    NO_HINTS,
-    SAMPLE,
-    Reading,
-    Row,
-    Sheet,
-    is_number,
-)
+from relvit_keras.data.tables.sheets import NO_HINTS, SAMPLE, Reading, Row, Sheet, is_number
 from relvit_keras.data.tables.table_file import column_key
 from relvit_keras.errors import InputError, some_of
 

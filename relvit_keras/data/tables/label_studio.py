@@ -11,16 +11,9 @@ from typing import Any
 import msgspec
 
 from relvit_keras.data.tables.columns import names_groups
+from relvit_keras.data.tables.json_rows import json_sheet, parse_json
 from relvit_keras.data.tables.names import has_image_suffix, split_kind
-from relvit_keras.data.tables.sheets import (
-    Fault,
-    Reading,
-    Sheet,
-    json_sheet,
-    parse_json,
-    row_fault,
-    tick_of,
-)
+from relvit_keras.data.tables.sheets import Fault, Reading, Sheet, row_fault, tick_of
 from relvit_keras.data.tables.table_file import TableFile, column_key, unwrapped
 from relvit_keras.errors import InputError, counted, some_of
 

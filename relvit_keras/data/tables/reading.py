@@ -12,9 +12,10 @@ from relvit_keras.data.tables.cleaning import clean, take_splits_from_paths
 from relvit_keras.data.tables.columns import FOLDER, NONE, names_images
 from relvit_keras.data.tables.folders import read_folder
 from relvit_keras.data.tables.formats import read_sheet
+from relvit_keras.data.tables.json_rows import JSON_SUFFIXES
 from relvit_keras.data.tables.locating import image_folder, relative
 from relvit_keras.data.tables.records import TEST, TRAIN, VAL, Table, task_cells
-from relvit_keras.data.tables.sheets import JSON_SUFFIXES, NO_HINTS, Hints, Reading, Row
+from relvit_keras.data.tables.sheets import NO_HINTS, Hints, Reading, Row
 from relvit_keras.data.tables.splits import hold_out, require_share
 from relvit_keras.data.tables.yolo import YAML_SUFFIXES
 from relvit_keras.errors import InputError, some_of

@@ -5,16 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from relvit_keras.data.tables.columns import is_usual, names_images
+from relvit_keras.data.tables.delimited import delimited_sheet
+from relvit_keras.data.tables.json_rows import JSON_SUFFIXES, json_sheet, json_values
 from relvit_keras.data.tables.names import has_image_suffix, split_in
-from relvit_keras.data.tables.sheets import (
-    JSON_SUFFIXES,
-    Fault,
-    Reading,
-    Sheet,
-    delimited_sheet,
-    json_sheet,
-    json_values,
-)
+from relvit_keras.data.tables.sheets import Fault, Reading, Sheet
 
 
 class TableFile:
