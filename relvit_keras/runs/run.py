@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -13,30 +12,25 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from relvit_keras.backbones.sources import at_version
-from relvit_keras.choices import SOMETHING_ELSE, reads_text
 from relvit_keras.data.images import ImageLike, digest
 from relvit_keras.data.queries import Images, Queries, make_queries, query_parts
 from relvit_keras.data.tables.records import TRAIN, Record, Table
 from relvit_keras.data.tables.sheets import NO_HINTS, Hints
 from relvit_keras.datasets.benchmark import Benchmark
-from relvit_keras.errors import InputError, some_of
-from relvit_keras.files import is_short_for, read_json, write_json
+from relvit_keras.errors import InputError
+from relvit_keras.files import read_json, write_json
 from relvit_keras.language.encoder import QuestionEncoder
 from relvit_keras.metrics.thresholds import Thresholds
 from relvit_keras.runs import calibration, evaluation, familiar, prediction
 from relvit_keras.runs.folder import RunFolder, require_outside
 from relvit_keras.runs.lineage import Lineage, read_lineage
-from relvit_keras.runs.migrate import upgrade_model
+from relvit_keras.runs.loading import load_saved
 from relvit_keras.runs.out_of_fold import Folds, read_folds
+from relvit_keras.runs.relabelling import relabelled
 from relvit_keras.runs.rows import StoredRows, read_rows
 from relvit_keras.runs.tables import read_other_table
-from relvit_keras.settings import Settings
 from relvit_keras.tasks.sources import Source, image_batches, source_of
 from relvit_keras.tasks.tables import task_of_kind
-from relvit_keras.tasks.transfer import model_for
-
-_TRAINED_IN = "_relvit_run"  # On each weight, as a caller may build on any part of a model.
 
 
 def load_run(
@@ -73,7 +67,7 @@ class Run:
         self.task, self.source = task_of_kind(self.settings.model), source_of(self.settings)
         self.rivals: list[str] = []  # Outputs after those of `labels`: see `with_labels`.
         self.other_table: Table | None = None  # See `on_table`.
-        self._custom_objects = custom_objects
+        self.custom_objects = custom_objects
         self._input_keys: dict[tuple[str, ...], Any] = {}
         self._relabelled: Run | None = None  # The last one, which is slow to make.
         if self.folder.history.exists() and not self.folder.model.exists():
@@ -376,22 +370,7 @@ class Run:
 
     def load_model(self) -> Any:
         """A copy of its own, as it was saved."""
-        from relvit_keras.backend.internals import skipping_random_kernels
-        from relvit_keras.saving import load_model
-
-        self._require_own_classes()
-        with nullcontext() if self.manifest.model.own_classes else skipping_random_kernels():
-            model = load_model(self.folder.model, self._custom_objects, compile=False)
-        if list(getattr(model, "labels", self.labels)) != self.labels:
-            raise InputError(f"{self.folder.model}: its labels are not those in run.json")
-        _restore_paths(model, self.settings)
-        for encoder in (self.manifest.model.encoder, getattr(model, "encoder", None)):
-            require_outside(getattr(encoder, "parser", self.settings.parser), self.folder.path)
-        upgrade_model(model, self.manifest, self.folder.manifest)
-        # A frozen weight has seen none of this run's rows, though it may have seen an ancestor's.
-        for weight in model.weights if self.manifest.ancestors else model.trainable_weights:
-            setattr(weight, _TRAINED_IN, self)
-        return model
+        return load_saved(self)
 
     def backbone_of(self, model: Any) -> Any:
         """Of `model` or of `load_model`'s copy; None if the run knows of none."""
@@ -487,36 +466,15 @@ class Run:
         if names == self.labels:
             return self
         if self._relabelled is None or self._relabelled.labels != names:
-            self.task.require_new_labels(self.model, names)
-            other = Run(self.folder, self._custom_objects)
-            other.labels, other.rivals = names, self._rivals_of(names)
-            outputs = (*names, *other.rivals)
-            table = Table(self.folder.path, (Record("", (), (), ""),), outputs=outputs)
-            settings = self.for_new_labels(replace(self.settings, init_from=None), outputs)
-            other.model = model_for(table, self.model, settings)
-            other.model_sha256, self._relabelled = self.model_sha256, other
+            other = Run(self.folder, self.custom_objects)
+            other.model, other.rivals = relabelled(self, names)
+            other.labels, other.model_sha256 = names, self.model_sha256
+            self._relabelled = other
         return self._relabelled
-
-    def _rivals_of(self, labels: Sequence[str]) -> list[str]:
-        """A softmax over the chosen labels alone would be sure of one, even if none fits."""
-        if self.activation != "softmax":
-            return []
-        chosen = set(labels)
-        # On a photo that is unlike all of the run's own labels, new words would still win.
-        has_new_words = reads_text(self.settings.head) and not chosen.issubset(self.labels)
-        rivals = dict.fromkeys([*self.labels, SOMETHING_ELSE] if has_new_words else self.labels)
-        return [label for label in rivals if label not in chosen]
-
-    def for_new_labels(self, settings: Settings, labels: Iterable[str]) -> Settings:
-        """A text head's new labels must be read by the very checkpoint that read its own."""
-        if not reads_text(settings.head) or set(labels) <= set(self.labels):
-            return settings
-        version, folder = self.manifest.versions.get("backbone"), self.manifest.backbone_folder
-        return replace(settings, backbone=at_version(settings.backbone, version, folder))
 
     def on_table(self, table: str | os.PathLike[str], reading: Mapping[str, Any]) -> "Run":
         """The run, to report on this table in place of its own rows."""
-        run = Run(self.folder, self._custom_objects)
+        run = Run(self.folder, self.custom_objects)
         run.other_table = self._given_table(table, reading)
         return run
 
@@ -530,39 +488,3 @@ class Run:
         if (hints := Hints(**reading)) != NO_HINTS and not path:
             raise InputError("the options for reading a table need a table")
         return read_other_table(path, hints, self.manifest, self.labels) if path else None
-
-    def _require_own_classes(self) -> None:
-        import keras
-
-        given = dict(self._custom_objects or {})
-        names = self.manifest.model.own_classes
-        if unknown := [n for n in names if not keras.saving.get_registered_object(n, given)]:
-            raise InputError(
-                f"{self.folder.path} holds a model with your own {some_of(unknown)}, and a run "
-                "never imports code by itself. Name the module that defines it with --import "
-                "MODULE; in Python, register the class with Keras or pass custom_objects="
-            )
-
-
-def runs_behind(*models: Any) -> list[Run]:
-    """Those that any of these models' weights were trained in, and loaded from."""
-    weights = (weight for model in models for weight in getattr(model, "weights", ()))
-    return list(dict.fromkeys(filter(None, (getattr(x, _TRAINED_IN, None) for x in weights))))
-
-
-def _restore_paths(model: Any, settings: Settings) -> None:
-    """`model.keras` holds only the names of the user's files, and `run.json` where they are."""
-    from relvit_keras.backend.internals import all_layers
-    from relvit_keras.models.backbone import Backbone
-    from relvit_keras.models.text_encoder import TextEncoder
-
-    def whole(name: str | None, path: str | None) -> Any:
-        return path if name and path and is_short_for(name, path) else name
-
-    for layer in all_layers(model):
-        if isinstance(layer, Backbone):
-            layer._source = whole(layer._source, settings.backbone)
-        elif isinstance(layer, TextEncoder):
-            layer.source = whole(layer.source, settings.text_encoder)
-        elif isinstance(encoder := getattr(layer, "encoder", None), QuestionEncoder):
-            layer.encoder = replace(encoder, parser=whole(encoder.parser, settings.parser))

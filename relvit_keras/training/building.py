@@ -13,6 +13,7 @@ from relvit_keras.choices import JIT
 from relvit_keras.errors import InputError
 from relvit_keras.models import RelViT, RUBi
 from relvit_keras.models.wrapping import is_own, unwrapped
+from relvit_keras.runs.relabelling import for_new_labels
 from relvit_keras.runs.run import Run
 from relvit_keras.settings import relvit_arguments
 from relvit_keras.tasks.tables import task_of
@@ -91,7 +92,7 @@ def _carried_over(spec: RunSpec, run: Run) -> Any:
     _log.info(
         f"The model knows {len(set(old.labels) & set(labels)):,} of the {len(labels):,} labels."
     )
-    return model_for(spec.table, old, run.for_new_labels(settings, labels))
+    return model_for(spec.table, old, for_new_labels(run, settings, labels))
 
 
 def _wrapped(model: keras.Model, spec: RunSpec) -> keras.Model:

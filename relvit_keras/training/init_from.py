@@ -15,7 +15,8 @@ from relvit_keras.data.tables.splits import hold_out
 from relvit_keras.errors import InputError, counted
 from relvit_keras.runs.folder import Manifest, RunFolder
 from relvit_keras.runs.lineage import Lineage, read_lineage
-from relvit_keras.runs.run import Run, runs_behind
+from relvit_keras.runs.loading import runs_behind
+from relvit_keras.runs.run import Run
 from relvit_keras.settings import Settings, filled_in, names_with
 from relvit_keras.tasks.models import MODELS
 from relvit_keras.tasks.sources import Source
