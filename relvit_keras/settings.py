@@ -449,7 +449,7 @@ class Settings:
 
     @property
     def asks_for_words(self) -> bool:
-        """Whether you gave a setting that only the text head has."""
+        # Only the text head has these settings.
         given = self.given
         has_sentences = bool(given.keys() & {"prompt", "descriptions"})
         return has_sentences or choices.reads_text(given.get("head")) or given.get("epochs") == 0

@@ -7,7 +7,7 @@ from keras import ops
 
 from relvit_keras._typing import Shape, Tensor
 from relvit_keras.layers.capsule import LinguisticRoutingCapsule
-from relvit_keras.layers.parts import built, dense, layer_norm
+from relvit_keras.layers.parts import built, dense, layer_norm, softmax
 
 
 class _PostNorm(keras.layers.Layer):
@@ -133,8 +133,7 @@ class AttentionPooling(keras.layers.Layer):
 def _softmax(scores: Tensor, visible: Tensor) -> Tensor:
     if scores.shape[-1] == 1:  # Keras would warn of this softmax, and of weights with no gradient.
         return 0 * scores + 1
-    weights = ops.softmax(ops.where(visible, ops.cast(scores, "float32"), -1e9), axis=-1)
-    return ops.cast(weights, scores.dtype)
+    return softmax(scores, visible)
 
 
 class ImageGate(keras.layers.Layer):

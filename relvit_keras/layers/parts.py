@@ -17,6 +17,14 @@ def max_pool(tokens: Tensor) -> Tensor:
     return ops.take_along_axis(tokens, ops.argmax(tokens, axis=1)[:, None], axis=1)[:, 0]
 
 
+def softmax(scores: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Over the last axis, and in float32 whatever the dtype of the scores and the result."""
+    logits = ops.cast(scores, "float32")
+    if visible is not None:
+        logits = ops.where(visible, logits, -1e9)
+    return ops.cast(ops.softmax(logits), scores.dtype)
+
+
 def as_tokens(features: Tensor) -> Tensor:
     """(B, H, W, C) -> (B, H * W, C). Tokens pass through."""
     rank = len(getattr(features, "shape", ()))

@@ -42,17 +42,15 @@ class _Rows(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """Both accuracies, in percent, at each bias that gives other predictions than the last."""
+    """Each bias that gives other predictions than the last, and the seen and the unseen rows."""
 
     biases: NDArray[np.float64]
-    seen: NDArray[np.float64]
-    unseen: NDArray[np.float64]
     kinds: tuple[_Rows, _Rows]
 
     @property
     def best_bias(self) -> float:
         """For the harmonic mean. Of several, the nearest to 0."""
-        means = harmonic_mean(self.seen, self.unseen)
+        means = harmonic_mean(*(kind.accuracies(self.biases) for kind in self.kinds))
         return float(min(self.biases[means == means.max()], key=abs))
 
 
@@ -74,7 +72,7 @@ def bias_curve(
     biases = np.r_[steps[0] - 1, (steps[:-1] + steps[1:]) / 2, steps[-1] + 1]
     columns: tuple[Any, ...] = rows, turns, targets[rows, ours], targets[rows, others]
     seen, unseen = (_Rows(*(column[kind] for column in columns)) for kind in kinds)
-    return Curve(biases, seen.accuracies(biases), unseen.accuracies(biases), (seen, unseen))
+    return Curve(biases, (seen, unseen))
 
 
 def harmonic_mean(seen: Any, unseen: Any) -> Any:

@@ -13,6 +13,7 @@ from keras import layers, ops
 
 from relvit_keras import backend
 from relvit_keras._typing import Shape, Tensor
+from relvit_keras.layers.parts import softmax
 
 _OFFSETS = list(product(range(3), repeat=2))  # Of a 3 x 3 kernel's taps.
 
@@ -80,7 +81,7 @@ class ReducedAttention(layers.Layer):
 
     def _plain(self, tokens: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         queries = self._by_head(ops.add(_project(tokens, self.q.kernel), self.q.bias)[:, None])
-        weights = _softmax(ops.matmul(queries, ops.swapaxes(keys, -1, -2)))
+        weights = softmax(ops.matmul(queries, ops.swapaxes(keys, -1, -2)))
         attended = ops.swapaxes(ops.matmul(weights, values), 1, 2)
         return _project(ops.reshape(attended, ops.shape(tokens)), self.proj.kernel)
 
@@ -98,7 +99,7 @@ class ReducedAttention(layers.Layer):
         probes = ops.swapaxes(through(ops.transpose(self.q.kernel), keys), 1, 2)
         offsets = ops.sum(keys * ops.reshape(self.q.bias, (heads, 1, depth)), axis=-1)
         scores = ops.reshape(ops.matmul(tokens, probes), (-1, count, heads, places))
-        weights = ops.reshape(_softmax(scores + offsets[:, None]), (-1, count, heads * places))
+        weights = ops.reshape(softmax(scores + offsets[:, None]), (-1, count, heads * places))
         return ops.matmul(weights, through(self.proj.kernel, values))
 
     def _folding_pays(self, tokens: int | None, places: int | None) -> bool:
@@ -343,10 +344,6 @@ def _build_all(input_shape: Shape, *sublayers: keras.Layer) -> None:
 
 def _pad(x: Tensor, margin: int) -> Tensor:
     return ops.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
-
-
-def _softmax(scores: Tensor) -> Tensor:
-    return ops.cast(ops.softmax(ops.cast(scores, "float32")), scores.dtype)
 
 
 def _project(x: Tensor, kernel: Tensor) -> Tensor:

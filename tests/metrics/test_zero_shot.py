@@ -21,7 +21,9 @@ def test_the_curve_is_what_each_bias_would_give(seed):
     logits = rng.normal(size=(60, 5)) + 2 * targets + 1.5 * IS_SEEN
     curve = bias_curve(targets, logits, IS_SEEN)
     tried = [accuracies(targets, logits, bias) for bias in curve.biases]
-    np.testing.assert_allclose(np.transpose(tried), [curve.seen, curve.unseen])
+    np.testing.assert_allclose(
+        np.transpose(tried), [kind.accuracies(curve.biases) for kind in curve.kinds]
+    )
 
     scores = zero_shot_scores(curve)
     assert (scores["seen_top1"], scores["unseen_top1"]) == pytest.approx(
