@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUITE := quick
 # The longest come first, so that both cores are busy to the end.
-PARTS := test-tensorflow test-torch test-serving test-jax
+PARTS := test-tensorflow test-torch test-jax
 JOBS ?= 2
 CONDA ?= $(shell command -v micromamba || command -v conda)
 
@@ -42,7 +42,7 @@ test: setup
 
 test-all:
 	$(MAKE) --no-print-directory test SUITE=all \
-		PARTS='test-tensorflow test-jax test-serving test-torch test-installs'
+		PARTS='test-tensorflow test-jax test-torch test-installs'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -53,11 +53,7 @@ test-jax test-torch: test-%: setup
 	KERAS_BACKEND=$* $(BIN)/pytest -q --suite $(SUITE)
 
 test-tensorflow: setup
-	KERAS_BACKEND=tensorflow $(BIN)/pytest -q --suite $(SUITE) \
-		--ignore tests/serving --ignore tests/test_installs.py
-
-test-serving: setup
-	KERAS_BACKEND=tensorflow $(BIN)/pytest -q --suite $(SUITE) tests/serving
+	KERAS_BACKEND=tensorflow $(BIN)/pytest -q --suite $(SUITE) --ignore tests/test_installs.py
 
 test-installs: setup
 	KERAS_BACKEND=tensorflow $(BIN)/pytest -q tests/test_installs.py

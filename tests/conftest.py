@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings, strategies
+from hypothesis import settings
 
 from relvit_keras.cli.main import main
 
@@ -21,7 +21,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Else this process would take all of a GPU's memory from those that it starts.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-gc.set_threshold(100_000)  # As in the commands.
+gc.set_threshold(0)  # See `collected_garbage`.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -42,11 +42,6 @@ def pytest_addoption(parser):
         choices=("quick", "all"),
         help="Run only this backend's share of `make test`, or of `make test-all`.",
     )
-
-
-def pytest_collection():
-    # Hypothesis's first run collects garbage, which takes most of a minute late in a suite.
-    given(strategies.none())(lambda nothing: None)()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -77,6 +72,15 @@ def backends_of(item):
 
 def named_by(item, marker):
     return {backend for mark in item.iter_markers(marker) for backend in mark.args}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """Once for each file. Left to itself, Python would go through each model many times over."""
+    yield
+    if BACKEND != "tensorflow":  # Its graphs are slow to free, and small.
+        gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -51,12 +51,13 @@ def test_readme_example(example, scenes, plain_table, tmp_path, monkeypatch):
     code = examples("README.md")[example]
     assert len(code.splitlines()) < 12
     smaller = {"hf://facebook/dinov2-small": "tiny_cnn", "224": "32", "64": "16"}
+    smaller["epochs=5"] = "epochs=1"
     tables = {"photos.csv": str(scenes), "questions.csv": str(plain_table)}
     for large, small in (smaller | tables).items():
         code = code.replace(large, small)
     monkeypatch.chdir(tmp_path)
     exec(code, names := {})
-    assert len(names["model"].history.history["loss"]) == 5
+    assert len(names["model"].history.history["loss"]) == 1
     assert example or (tmp_path / "savedmodels/photos/1/saved_model.pb").exists()
 
 

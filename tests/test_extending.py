@@ -103,6 +103,7 @@ def test_a_setting_is_one_declaration(package, scenes):
     assert "began with local_temperature 0.25, not 0.1" in refusal
 
 
+@pytest.mark.slow
 def test_a_head_is_one_class_and_one_line(package, scenes):
     with open(package / "models/heads.py", "a") as file:
         file.write(f"\n\n{HEAD}")

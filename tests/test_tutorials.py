@@ -65,7 +65,9 @@ def follow(text, reader):
         assert outline(reader.follow(step)) == outline(step.shown), step.code
 
 
-@pytest.mark.parametrize("name", tutorials.NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "questions")) for x in SMALLER]
+)
 def test_a_smaller_version_prints_what_the_page_shows(name, tmp_path, monkeypatch):
     text = tutorials.page_of(name).read_text()
     for large, small in SMALLER[name].items():

@@ -19,8 +19,8 @@ from tests.helpers import BACKEND, random_batch, small_backbone, to_numpy, value
         ("registers", 32, 3),
         ("vit", 32, 1),
         ("bare_vit", 32, 1),
-        ("swin", 32, 0),
-        ("swin", 64, 0),
+        pytest.param("swin", 32, 0, marks=pytest.mark.slow_on("tensorflow", "jax")),
+        pytest.param("swin", 64, 0, marks=pytest.mark.slow_on("jax")),
     ],
 )
 def test_gives_the_tokens_of_transformers(kind, size, prefix, tmp_path):

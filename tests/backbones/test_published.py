@@ -37,7 +37,9 @@ def download(name):
     [
         ("hf://facebook/dinov2-small", 112, sources.IMAGENET),
         ("hf://microsoft/swin-tiny-patch4-window7-224", 224, sources.IMAGENET),
-        pytest.param("hf://google/vit-base-patch16-224", 160, (0.5, 0.5), marks=once),
+        pytest.param(
+            "hf://google/vit-base-patch16-224", 160, (0.5, 0.5), marks=[once, pytest.mark.slow]
+        ),
     ],
 )
 def test_gives_the_tokens_of_transformers(name, size, normalization):

@@ -12,7 +12,9 @@ from tests.helpers import BACKEND, compiled, to_numpy
 
 
 @pytest.mark.quick_on("tensorflow", "torch")
-@pytest.mark.parametrize("size", [(64, 64), (45, 83)])
+@pytest.mark.parametrize(
+    "size", [pytest.param((64, 64), marks=pytest.mark.slow_on("tensorflow")), (45, 83)]
+)
 def test_gives_the_tokens_of_transformers(size, tmp_path):
     images = random_images(*size)
     expected = transformers_tokens(save_checkpoint("pvt", tmp_path), images)

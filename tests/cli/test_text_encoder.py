@@ -33,6 +33,7 @@ def run(question_scenes, flags, tmp_path_factory):
 
 
 @pytest.mark.quick_on("tensorflow", "torch")
+@pytest.mark.slow_on("tensorflow")
 def test_training_leaves_it_frozen_and_scores_as_predict_does(run, bert):
     loaded = rk.load_run(run)
     assert loaded.settings.text_encoder == str(bert)

@@ -96,7 +96,13 @@ def test_a_run_predicts_as_it_did_and_stays_as_it_was(release, name, expected):
     assert files_in(name) == before
 
 
-@each("resumed", backends)
+def backends_that_resume(case):
+    if case in EVERY_BACKEND[1:]:  # JAX takes long to compile a question model's step.
+        return pytest.mark.every_backend, pytest.mark.slow_on("jax")
+    return backends(case)
+
+
+@each("resumed", backends_that_resume)
 def test_a_run_resumes_as_it_did(release, name, expected):
     earlier = json.loads(Path(name, "history.json").read_text())
     found = results.resumed(name)

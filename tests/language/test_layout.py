@@ -30,7 +30,9 @@ def test_the_papers_example():
     assert (layout[:, 8:] == -1).all()
 
 
-@pytest.mark.parametrize(("source", "count"), [("generated", 8), ("published", 2000)])
+@pytest.mark.parametrize(
+    ("source", "count"), [("generated", 8), pytest.param("published", 2000, marks=pytest.mark.slow)]
+)
 def test_clevr_groups_only_merge_into_one(source, count, request):
     if source == "published":
         path = request.getfixturevalue("test_data") / "data/clevr/val_questions_2000.jsonl"

@@ -68,7 +68,7 @@ def test_two_capsules_get_their_exact_marginals():
     np.testing.assert_allclose(routing, [joint.sum(1), joint.sum(0)] / joint.sum(), atol=1e-6)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow_on("jax")), True])
 def test_gradient_matches_finite_differences(tied):
     # With two parents, even unaries and no scores, every maximum inside is a tie.
     arrays = (np.full((3, 2), 0.5), np.zeros((3, 3))) if tied else problem()

@@ -68,7 +68,10 @@ def tokens_of(backbone, images):
 @pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("symmetric", "jit_compile"),
-    [(True, False), pytest.param(False, True, marks=pytest.mark.quick_on("tensorflow", "jax"))],
+    [
+        pytest.param(True, False, marks=pytest.mark.slow_on("jax")),
+        pytest.param(False, True, marks=pytest.mark.quick_on("tensorflow", "jax")),
+    ],
 )
 def test_the_logged_losses_follow_their_definition(symmetric, jit_compile):
     backbone, options = small_backbone(), {"symmetric": symmetric, "jit_compile": jit_compile}
@@ -132,6 +135,7 @@ def test_an_empty_dictionary_teaches_nothing():
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_a_token_of_zeros_leaves_the_weights_finite():
     model = relvit(
         keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(6, 4, 4)], name="backbone")

@@ -35,7 +35,11 @@ def batch(model, **visual):
 
 @pytest.mark.parametrize(
     ("kind", "features"),
-    [(LRCapsule, (14, 14, 1024)), (MCAN, (36, 2048)), (RoutedMCAN, (36, 2048))],
+    [
+        (LRCapsule, (14, 14, 1024)),
+        pytest.param(MCAN, (36, 2048), marks=pytest.mark.slow),
+        (RoutedMCAN, (36, 2048)),
+    ],
     ids=["LRCapsule", "MCAN", "RoutedMCAN"],
 )
 def test_trains_and_saves_at_the_papers_size(kind, features, tmp_path):

@@ -274,7 +274,7 @@ def exported(model, folder):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: functional_model(small_backbone()),
+        pytest.param(lambda: functional_model(small_backbone()), marks=pytest.mark.slow),
         TakesTensor,
         lambda: InteractionClassifier(small_backbone(), list("abc")),
     ],

@@ -104,6 +104,7 @@ def test_evaluate_and_predict_change_no_state(trained):
     assert_all_close([logits], [trained.task_model.predict_on_batch(INPUTS["image"])], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_trains_on_in_a_fresh_process(trained, tmp_path):
     trained.save(tmp_path / "model.keras")
     jit, state = json.loads(python("-c", LOAD_AND_TRAIN, tmp_path / "model.keras"))

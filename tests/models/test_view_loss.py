@@ -63,7 +63,7 @@ def with_class_token():
 @pytest.mark.parametrize(
     ("make", "jit_compile"),
     [
-        (with_class_token, False),
+        pytest.param(with_class_token, False, marks=pytest.mark.slow_on("tensorflow", "jax")),
         pytest.param(regularised, True, marks=pytest.mark.quick_on("tensorflow", "jax")),
     ],
 )

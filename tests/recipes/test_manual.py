@@ -144,7 +144,9 @@ def test_command_resolves_to_its_settings(command, resolve):
         assert settings.recipe["concepts"] == flag(command, "concepts", "class")
 
 
-@pytest.mark.parametrize("script", PAPERS_BACKBONES)
+@pytest.mark.parametrize(
+    "script", [pytest.param(x, marks=[pytest.mark.slow] * ("clevr" in x)) for x in PAPERS_BACKBONES]
+)
 def test_a_recipes_longest_command_builds_its_model_at_full_size(script, build):
     own = [command for command in COMMANDS if command.startswith(script)]
     command = max((one for one in own if not re.search("--backbone|--model", one)), key=len)

@@ -104,6 +104,7 @@ def test_mixed_precision_and_grouped_convolutions_become_plain_float32(server, p
     assert_lean(path, plain)
 
 
+@pytest.mark.slow
 def test_a_model_of_region_features_inside_rubi(server, monkeypatch):
     model = rk.models.MCAN.from_preset("small", None, ["is", "it", "red"], LABELS, num_blocks=1)
     features = np.random.default_rng(0).normal(size=(3, 5, 6)).astype("float32")

@@ -51,6 +51,7 @@ def test_one_piece_too_many_is_refused_in_the_graph_as_in_a_run(positions, max_w
 
 
 @pytest.mark.skipif(not os.environ.get("RELVIT_TEST_DOWNLOADS"), reason="it downloads")
+@pytest.mark.slow
 def test_daquar_capitals_accents_and_apostrophes_get_the_tokenizers_pieces(test_data):
     tokenizer = hf.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     pieces = WordPieces(tokenizer.convert_ids_to_tokens(range(len(tokenizer))), 512)

@@ -180,6 +180,7 @@ def test_a_models_own_loss_method_runs(scenes, tmp_path):
 
 
 @pytest.mark.quick_on("tensorflow")
+@pytest.mark.slow
 def test_an_own_question_model(question_scenes, tmp_path):
     table = rk.data.load_table(question_scenes)
     encoder = rk.language.QuestionEncoder(

@@ -98,7 +98,12 @@ def test_a_signal_saves_first(relvit, command, untouched, tmp_path, during_train
 @pytest.mark.slow_on("tensorflow", "jax")
 @pytest.mark.parametrize(
     ("table", "flags"),
-    [("scenes", ["--view-loss"]), ("question_scenes", ["--aux", "esvit", "--model", "mcan"])],
+    [
+        ("scenes", ["--view-loss"]),
+        pytest.param(
+            "question_scenes", ["--aux", "esvit", "--model", "mcan"], marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_the_dictionary_projection_resumes_exactly(
     table, flags, request, relvit, tmp_path, during_training
