@@ -310,12 +310,11 @@ class Described(NamedTuple):
     framing: str
 
 
-def described(dataset: Any, description: Described) -> Any:
-    """It is kept under the dataset's name, which `map`, `take` and the like pass on."""
-    options = type(dataset.options())()
-    options.dataset_name = f"batches_{hashlib.sha256(json.dumps(description).encode()).hexdigest()}"
-    _descriptions[options.dataset_name] = description
-    return dataset.with_options(options)
+def dataset_name(description: Described) -> str:
+    """The description is kept under this name, which `map`, `take` and the like pass on."""
+    name = f"batches_{hashlib.sha256(json.dumps(description).encode()).hexdigest()}"
+    _descriptions[name] = description
+    return name
 
 
 def description_of(dataset: Any) -> Described | None:

@@ -1,6 +1,7 @@
 """Records to batches, through `tf.data`, for every backend."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relvit_keras.backend import devices
-from relvit_keras.backend.base import PADDING, Described, described, hide_gpus_from_tensorflow
+from relvit_keras.backend.base import PADDING, Described, dataset_name, hide_gpus_from_tensorflow
 from relvit_keras.data.examples import TARGET, Epochs, Examples, Reader
 from relvit_keras.data.tables.records import Record
 from relvit_keras.errors import InputError
@@ -22,6 +23,8 @@ except ImportError as error:
         "batches() reads through tf.data: pip install tensorflow. Without it, feed fit() from "
         "your own loader, with make_views() and prepare_image()"
     ) from error
+
+_MOST_READERS = 16  # Each holds a batch.
 
 
 def require_equal_parts(batch_size: int, accumulate: int) -> None:
@@ -67,7 +70,11 @@ def stream(
         keys = keys.skip(done).concatenate(keys.take(done))
     pads = not training and devices.pads() and len(rows) % devices.count() > 0
     batches = _read_batches(keys, read, devices.count() if pads else 1, as_floats)
-    return described(batches, Described(list(examples.table.labels), examples.framing))
+    options = tf.data.Options()
+    options.dataset_name = dataset_name(Described(list(examples.table.labels), examples.framing))
+    # The tuner sleeps for up to a minute, and `fit` could not return until it woke.
+    options.autotune.enabled = False
+    return batches.with_options(options)
 
 
 def _read_batches(
@@ -100,7 +107,8 @@ def _read_batches(
         target = inputs.pop(TARGET)
         return inputs, target
 
-    return keys.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+    readers = min(os.cpu_count() or 1, _MOST_READERS)
+    return keys.map(load, num_parallel_calls=readers, deterministic=True).prefetch(2)
 
 
 def keys_in_order(count: int) -> tf.data.Dataset:
