@@ -20,7 +20,7 @@ class Familiarity(NamedTuple):
     """An image is unfamiliar if its features' cosine with each of `prototypes` is under `least`.
 
     Attributes:
-        prototypes: Of length 1, (count, C).
+        prototypes: (count, C), of length 1. One of another length has in effect its own `least`.
     """
 
     prototypes: NDArray[Any]

@@ -67,17 +67,23 @@ def fit_familiarity(
     from relvit_keras.models.familiarity import Familiarity
 
     features, targets = unit_length(features), multi_hot(rows, labels)
-    if words is not None and _words_suit(words := unit_length(words), features, targets):
-        cosines = (features @ words.T).max(axis=1)
-        least = float(np.quantile(cosines, _TURNED_AWAY))
-        # A label whose name means nothing, such as a code, could be all that is turned away.
-        is_lost = 2 * targets[cosines >= least].sum(axis=0) < targets.sum(axis=0)
-        if not (is_lost.any() and all(map(is_pair, np.compress(~targets.any(axis=0), labels)))):
-            lost = (np.quantile(cosines[own], _TURNED_AWAY) for own in targets.T[is_lost])
-            least = float(min([least, *lost]))
-            return Familiarity(words.astype(np.float32), least), True
-    centres, cosines = _centres(features, targets, labels, [row.unit for row in rows])
-    return Familiarity(centres.astype(np.float32), float(np.quantile(cosines, _TURNED_AWAY))), False
+
+    def by_rows() -> Familiarity:
+        centres, cosines = _centres(features, targets, labels, [row.unit for row in rows])
+        return Familiarity(centres.astype(np.float32), float(np.quantile(cosines, _TURNED_AWAY)))
+
+    if words is None or not _words_suit(words := unit_length(words), features, targets):
+        return by_rows(), False
+    cosines = (features @ words.T).max(axis=1)
+    least = float(np.quantile(cosines, _TURNED_AWAY))
+    # A label whose name means nothing, such as a code, could be all that is turned away.
+    if (is_lost := 2 * targets[cosines >= least].sum(axis=0) < targets.sum(axis=0)).any():
+        if all(map(is_pair, np.compress(~targets.any(axis=0), labels))):
+            return by_rows(), False
+        # Only words know the unseen labels. So add its centre, scaled to share their cut.
+        scale = abs(least) / max(by_rows().least, 1e-6)
+        words = np.r_[words, scale * unit_length(targets.T[is_lost] @ features)]
+    return Familiarity(words.astype(np.float32), least), True
 
 
 def read_familiarity(run: "Run") -> "Familiarity | None":
@@ -91,7 +97,8 @@ def read_familiarity(run: "Run") -> "Familiarity | None":
         if not stored["are_words"][0]:
             return None
         is_label = np.not_equal(run.model.labels, SOMETHING_ELSE)
-        prototypes = unit_length(run.model.scorer.text.numpy()[is_label])
+        centres = prototypes[len(run.manifest.labels) :]
+        prototypes = np.r_[unit_length(run.model.scorer.text.numpy()[is_label]), centres]
     return Familiarity(prototypes, float(stored["least"][0]))
 
 

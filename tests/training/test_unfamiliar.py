@@ -95,6 +95,8 @@ def test_a_label_whose_name_means_nothing_is_not_turned_away(is_known, seen):
     known, are_words = fit_familiarity(features[: 10 * seen], rows[: 10 * seen], labels, words)
     assert are_words == (is_known or seen < 60)
     assert keras.ops.convert_to_numpy(known.is_unfamiliar(features[:10])).mean() < 0.5
+    others = rng.normal(size=(100, 64))
+    assert keras.ops.convert_to_numpy(known.is_unfamiliar(others)).mean() > 0.9
 
 
 @pytest.mark.quick_on("tensorflow")
