@@ -75,10 +75,11 @@ def named_by(item, marker):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def collected_garbage():
+def collected_garbage(pytestconfig):
     """Once for each file. Left to itself, Python would go through each model many times over."""
     yield
-    if BACKEND != "tensorflow":  # Its graphs are slow to free, and small.
+    # TensorFlow's graphs are slow to free, and the quick tests' come to only 3 GB.
+    if (BACKEND, pytestconfig.getoption("suite")) != ("tensorflow", "quick"):
         gc.collect()
     gc.freeze()
 

@@ -1,5 +1,6 @@
 """Layers in forms that TensorFlow runs far faster on a CPU."""
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,9 +63,10 @@ def _axes(layer: Any) -> int:
         is_affine = layer.activation is keras.activations.linear
         adds_to_all = layer.bias_axes in (None, layer.equation.rpartition("ab")[2])
         return _SUMMED_AXES.get(layer.equation, 0) if is_affine and adds_to_all else 0
-    # Another activation might tell apart the axes that `_project` joins.
-    is_dense = type(layer) is keras.layers.Dense
-    return int(is_dense and layer.activation in vars(keras.activations).values())
+    if type(layer) is not keras.layers.Dense or not inspect.isfunction(layer.activation):
+        return 0
+    # A user's activation might tell apart the axes that `_project` joins.
+    return int(layer.activation.__module__.split(".")[0] in ("keras", "keras_hub"))
 
 
 def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None) -> Tensor:
@@ -80,14 +82,15 @@ def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None
 def _is_usual(layer: Any) -> bool:
     if type(layer) is not keras.layers.LayerNormalization:
         return False
-    return layer.axis in (-1, [-1]) and layer.center and layer.scale and not layer.rms_scaling
+    is_plain = layer.center and layer.scale and not layer.rms_scaling
+    return is_plain and layer.axis in (-1, [-1]) and layer.compute_dtype != "float64"
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
     if (inputs.shape[1:].num_elements() or 0) < _WORTH_COMPILING:
         return type(layer).call(layer, inputs)
     gamma, beta = (ops.cast(weight, "float32") for weight in (layer.gamma, layer.beta))
-    return _compiled_norm()(inputs, gamma, beta, layer.epsilon)
+    return _compiled_norm()(inputs, gamma, beta, layer.epsilon, layer.compute_dtype)
 
 
 @cache
@@ -95,9 +98,9 @@ def _compiled_norm() -> Any:
     import tensorflow as tf
 
     @tf.function(jit_compile=True, autograph=False)
-    def norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    def norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, dtype: str) -> Tensor:
         mean, variance = tf.nn.moments(x := tf.cast(inputs, "float32"), -1, keepdims=True)
-        return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, inputs.dtype)
+        return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, dtype)
 
     return norm
 

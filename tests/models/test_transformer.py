@@ -107,7 +107,7 @@ def test_a_step_in_the_cpus_forms_trains_as_an_eager_one_does(monkeypatch):
         model.compile(keras.optimizers.SGD(1.0), rk.losses.InteractionLoss(), run_eagerly=is_eager)
         model.train_on_batch(inputs["image"], targets)
         found.append(values(backbone.weights))
-        is_used = keras.backend.backend() == "tensorflow" and not is_eager
+        is_used = cpu_forms._is_tensorflow_on_a_cpu() and not is_eager
         assert compiled.cache_info().currsize == is_used
     assert_all_close(*found, atol=1e-5)
 
@@ -129,3 +129,17 @@ def test_a_predictor_gives_the_models_own_outputs(monkeypatch):
         batch = np.random.default_rng(count).normal(size=(2, count, 6)).astype("float32")
         np.testing.assert_allclose(predict(batch), to_numpy(model(batch)), atol=1e-6)
     assert not any("call" in vars(layer) for layer in model.layers)
+
+
+@pytest.mark.quick_on("tensorflow")
+@pytest.mark.parametrize(("before", "own"), [("float16", "float32"), ("float32", "float16")])
+def test_a_compiled_norm_gives_its_layers_dtype(monkeypatch, before, own):
+    monkeypatch.setattr(cpu_forms, "_WORTH_COMPILING", 1)
+    norm = keras.layers.LayerNormalization(dtype=own)
+    model = keras.Sequential([keras.Input((3, 4)), keras.layers.Dense(4, dtype=before), norm])
+    assert backend.devices.local_predictor(model)(np.ones((2, 3, 4), "float32")).dtype == own
+
+
+def test_siglips_gelu_is_among_the_activations_that_may_be_fused():
+    layer = keras.layers.Dense(2, keras_hub.src.utils.keras_utils.gelu_approximate)
+    assert cpu_forms._axes(layer) == 1
