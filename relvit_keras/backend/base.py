@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import wraps
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import keras
 from keras import ops
 
 from relvit_keras._typing import Tensor
+from relvit_keras.backend.cpu_forms import cpu_has
 from relvit_keras.backend.fine_tuning import fine_tuning_in
 from relvit_keras.backend.internals import compiled_metrics
 from relvit_keras.errors import InputError, some_of
@@ -367,8 +367,7 @@ class OneDevice:
         if generation := self.gpu_generation():
             # Whoever turns TF32 off wants all of float32's digits.
             return generation >= _AMPERE and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-        described = Path("/proc/cpuinfo")
-        return described.exists() and bool(re.search("(avx512|amx)_bf16", described.read_text()))
+        return cpu_has("avx512_bf16") or cpu_has("amx_bf16")
 
     def loss_divisor(self) -> int:
         """What Keras has divided a loss by, since it sums the replicas' gradients."""

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,15 +16,15 @@ from relvit_keras.backend.internals import all_layers
 
 # How many of its input's axes each of attention's projections sums over.
 _SUMMED_AXES = {"abc,cde->abde": 1, "abcd,cde->abe": 2}
-_WORTH_COMPILING = 10_000  # Numbers in one row of a norm's input.
+_WORTH_COMPILING = 10_000  # Numbers in one row of a layer's input.
 
 
 @contextmanager
 def in_cpu_forms(model: keras.Layer | None) -> Iterator[None]:
     """For a trace that is to run here. An export would keep these forms, and not every tool can.
 
-    As one product, a dense layer is fused with its bias and any GELU. Left to itself, TensorFlow
-    also passes over the tokens ten times for each LayerNorm.
+    A dense layer becomes one product. Left to itself, TensorFlow would also pass over the tokens
+    ten times for each LayerNorm or GELU.
     """
     layers = all_layers(model) if model is not None and _is_tensorflow_on_a_cpu() else []
     products = [(x, partial(_project, x, axes)) for x in layers if (axes := _axes(x))]
@@ -46,6 +47,13 @@ def _replacing(method: str, replacements: Iterable[tuple[keras.Layer, Any]]) -> 
                 vars(layer)[method] = function
                 replaced.callback(vars(layer).pop, method, None)
         yield
+
+
+@cache
+def cpu_has(instructions: str) -> bool:
+    """By Linux's name for them. False on another system."""
+    described = Path("/proc/cpuinfo")
+    return described.exists() and instructions in described.read_text().split()
 
 
 def _is_tensorflow_on_a_cpu() -> bool:
@@ -72,11 +80,17 @@ def _axes(layer: Any) -> int:
 def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None) -> Tensor:
     width = math.prod(layer.kernel.shape[:axes])
     rows = ops.matmul(ops.reshape(inputs, (-1, width)), ops.reshape(layer.kernel, (width, -1)))
-    if layer.bias is not None:
-        rows = ops.add(rows, ops.reshape(layer.bias, (-1,)))  # Unlike `+`, this is a BiasAdd.
-    rows = layer.activation(rows)  # A gated one halves the width.
+    bias = None if layer.bias is None else ops.reshape(layer.bias, (-1,))
+    # oneDNN fuses a product with what follows it, but with AVX2 alone that halves its speed.
+    is_apart = _is_large(inputs) and cpu_has("avx2") and not cpu_has("avx512f")
+    rows = (_compiled(_activate) if is_apart else _activate)(layer.activation, rows, bias)
     shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:-1])
     return ops.reshape(rows, (*shape, rows.shape[-1] // math.prod(layer.kernel.shape[axes:-1])))
+
+
+def _activate(activation: Any, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """A gated activation halves the width. Unlike `+`, `ops.add` gives a BiasAdd."""
+    return activation(rows if bias is None else ops.add(rows, bias))
 
 
 def _is_usual(layer: Any) -> bool:
@@ -87,22 +101,28 @@ def _is_usual(layer: Any) -> bool:
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
-    if (inputs.shape[1:].num_elements() or 0) < _WORTH_COMPILING:
+    if not _is_large(inputs):
         return type(layer).call(layer, inputs)
     gamma, beta = (ops.cast(weight, "float32") for weight in (layer.gamma, layer.beta))
-    return _compiled_norm()(inputs, gamma, beta, layer.epsilon, layer.compute_dtype)
+    return _compiled(_normalize)(inputs, gamma, beta, layer.epsilon, layer.compute_dtype)
+
+
+def _normalize(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, dtype: str) -> Tensor:
+    import tensorflow as tf
+
+    mean, variance = tf.nn.moments(x := tf.cast(inputs, "float32"), -1, keepdims=True)
+    return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, dtype)
+
+
+def _is_large(inputs: Tensor) -> bool:
+    return (inputs.shape[1:].num_elements() or 0) >= _WORTH_COMPILING
 
 
 @cache
-def _compiled_norm() -> Any:
+def _compiled(function: Callable[..., Tensor]) -> Any:
     import tensorflow as tf
 
-    @tf.function(jit_compile=True, autograph=False)
-    def norm(inputs: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, dtype: str) -> Tensor:
-        mean, variance = tf.nn.moments(x := tf.cast(inputs, "float32"), -1, keepdims=True)
-        return tf.cast((x - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta, dtype)
-
-    return norm
+    return tf.function(function, jit_compile=True, autograph=False)
 
 
 def _project_patches(images: Tensor, kernel: Tensor) -> Tensor:

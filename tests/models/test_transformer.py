@@ -96,9 +96,11 @@ def test_patches_as_a_product_train_as_the_convolution_does():
 
 
 @pytest.mark.quick_on("tensorflow")
-def test_a_step_in_the_cpus_forms_trains_as_an_eager_one_does(monkeypatch):
+@pytest.mark.parametrize(("instructions", "count"), [({"avx2"}, 2), ({"avx2", "avx512f"}, 1)])
+def test_a_step_in_the_cpus_forms_trains_as_an_eager_one_does(monkeypatch, instructions, count):
     monkeypatch.setattr(cpu_forms, "_WORTH_COMPILING", 1)
-    compiled, found, (inputs, targets) = cpu_forms._compiled_norm, [], random_batch()
+    monkeypatch.setattr(cpu_forms, "cpu_has", instructions.__contains__)
+    compiled, found, (inputs, targets) = cpu_forms._compiled, [], random_batch()
     compiled.cache_clear()
     for is_eager in (True, False):
         backbone = Backbone(dinov2(), [0.5] * 3, prefix_tokens=1, image_size=8)
@@ -108,13 +110,15 @@ def test_a_step_in_the_cpus_forms_trains_as_an_eager_one_does(monkeypatch):
         model.train_on_batch(inputs["image"], targets)
         found.append(values(backbone.weights))
         is_used = cpu_forms._is_tensorflow_on_a_cpu() and not is_eager
-        assert compiled.cache_info().currsize == is_used
+        assert compiled.cache_info().currsize == count * is_used
     assert_all_close(*found, atol=1e-5)
 
 
 @pytest.mark.quick_on("tensorflow")
-def test_a_predictor_gives_the_models_own_outputs(monkeypatch):
-    monkeypatch.setattr(cpu_forms, "_WORTH_COMPILING", 1)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_predictor_gives_the_models_own_outputs(monkeypatch, is_large):
+    monkeypatch.setattr(cpu_forms, "_is_large", lambda _: is_large)
+    monkeypatch.setattr(cpu_forms, "cpu_has", "avx2".__eq__)
     tokens = keras.Input((None, 6))
     x = keras.layers.MultiHeadAttention(2, 4, bias_initializer="normal")(tokens, tokens)
     x = keras.layers.LayerNormalization(beta_initializer="normal", gamma_initializer="normal")(x)
