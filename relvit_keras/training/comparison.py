@@ -156,12 +156,11 @@ def _require_fair(variants: Mapping[str, Settings]) -> None:
 
 def _try_building(spec: RunSpec) -> None:
     """Some faults show only as the model is built."""
-    from relvit_keras.training.building import build_model
     from relvit_keras.training.experiment import Experiment
 
     with Experiment.from_spec(spec) as experiment:
         if not spec.begun:
-            build_model(spec, experiment.steps_per_epoch)
+            experiment.build_model()
     free_memory()
 
 

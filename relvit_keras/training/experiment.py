@@ -24,6 +24,7 @@ from relvit_keras.settings import Settings
 from relvit_keras.tasks.batches import batches
 from relvit_keras.tasks.sources import StoredEmbeddings, source_of
 from relvit_keras.tasks.tables import task_of
+from relvit_keras.training.building import build_model, for_this_device
 from relvit_keras.training.checkpoint import restore_part
 from relvit_keras.training.distribution import distribute
 from relvit_keras.training.inspect_model import relvit_in
@@ -121,6 +122,11 @@ class Experiment:
             self._spec.table.source, rows, self.settings.batch_size, parts
         )
         return int(rows // size * parts)
+
+    def build_model(self) -> keras.Model:
+        # Only inside the block: once JAX has looked for devices, it can't join other hosts.
+        self._spec = for_this_device(self._spec)
+        return build_model(self._spec, self.steps_per_epoch * (self.settings.epochs or 1))
 
     def batches(
         self,

@@ -97,14 +97,13 @@ def launch(spec: RunSpec, callbacks: Iterable[Any] = ()) -> bool:
         f"{'by logistic regression' if settings.folds else how}."
     )
 
-    from relvit_keras.training.building import build_model, for_this_device, may_unfreeze
+    from relvit_keras.training.building import may_unfreeze
     from relvit_keras.training.experiment import Experiment
 
-    spec = for_this_device(spec)
     callbacks, parts = list(callbacks), spec.parts
     with Experiment.from_spec(spec) as experiment:
         if not experiment.finished:
-            model = build_model(spec, experiment.steps_per_epoch * (settings.epochs or 1))
+            model = experiment.build_model()
             store_views = bool(settings.stored_views) or not any(map(may_unfreeze, callbacks))
             batches, val = experiment.batches(
                 model, backbone=parts.backbone, encoder=parts.encoder, store_views=store_views

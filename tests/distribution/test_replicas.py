@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import relvit_keras as rk
+from relvit_keras import backend
 from relvit_keras.datasets.scenes import draw_scenes
 from relvit_keras.training.checkpoint import read_training_state
 from tests.distribution import trainings
@@ -107,6 +109,14 @@ def test_the_command_trains_and_resumes_on_two_devices(question_scenes, tmp_path
     history = json.loads((tmp_path / "history.json").read_text())
     best = max(epoch["val_accuracy"] for epoch in history)
     assert best == pytest.approx(scores["val"]["accuracy"], abs=0.01)
+
+
+@distributes
+def test_hosts_join_before_anything_looks_for_a_device(scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend.devices, "gpu_generation", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(backend.devices, "distribute", Mock(side_effect=ConnectionError))
+    with pytest.raises(ConnectionError):
+        rk.train(scenes, tmp_path, rk.training.Settings(backbone="tiny_cnn", distribute=True))
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_the_seeds_count_up_from_the_first(study, fits):
 def test_a_run_trains_until_the_target_or_the_limit(study, monkeypatch):
     with monkeypatch.context() as untrained:
         untrained.setattr(rk.recipes.Study, "once", lambda *_: None)
-        untrained.setattr(rk.recipes.Study, "print_results", lambda *_: None)
+        untrained.setattr(rk.recipes.Study, "print_results", lambda *_, **__: None)
         script = study()
     for target, steps in ((1, 6), (0, 3)):
         script.PLAN.update(batch_size=16, check_every=3, step_limit=6, target=target)

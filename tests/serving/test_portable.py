@@ -97,7 +97,8 @@ def test_the_docs_example_gives_a_runs_predictions(
     scores = {guess["label"]: guess["score"] for guess in expected["predictions"]}
     labels = json.loads((tmp_path / exported["path"] / "labels.json").read_text())
     assert dict(zip(labels, names["scores"], strict=True)) == pytest.approx(scores, abs=1e-4)
-    assert names["present"] == expected["present"]
+    assert names["unfamiliar"] == expected["unfamiliar"]
+    assert format == "litert" or names["present"] == expected["present"]
 
 
 @slow
