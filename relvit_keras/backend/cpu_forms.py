@@ -28,7 +28,9 @@ def in_cpu_forms(model: keras.Layer | None) -> Iterator[None]:
     """
     layers = all_layers(model) if model is not None and _is_tensorflow_on_a_cpu() else []
     products = [(x, partial(_project, x, axes)) for x in layers if (axes := _axes(x))]
-    with _replacing("call", [*products, *((x, partial(_norm, x)) for x in layers if _is_usual(x))]):
+    norms = [(x, partial(_norm, x)) for x in layers if _is_usual(x)]
+    attentions = [(x, partial(_attend, x)) for x in layers if _is_plain_attention(x)]
+    with _replacing("call", products + norms), _replacing("_compute_attention", attentions):
         yield
 
 
@@ -54,6 +56,10 @@ def cpu_has(instructions: str) -> bool:
     """By Linux's name for them. False on another system."""
     described = Path("/proc/cpuinfo")
     return described.exists() and instructions in described.read_text().split()
+
+
+def _has_avx2_alone() -> bool:
+    return cpu_has("avx2") and not cpu_has("avx512f")
 
 
 def _is_tensorflow_on_a_cpu() -> bool:
@@ -82,7 +88,7 @@ def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None
     rows = ops.matmul(ops.reshape(inputs, (-1, width)), ops.reshape(layer.kernel, (width, -1)))
     bias = None if layer.bias is None else ops.reshape(layer.bias, (-1,))
     # oneDNN fuses a product with what follows it, but with AVX2 alone that halves its speed.
-    is_apart = _is_large(inputs) and cpu_has("avx2") and not cpu_has("avx512f")
+    is_apart = _is_large(inputs) and _has_avx2_alone()
     rows = (_compiled(_activate) if is_apart else _activate)(layer.activation, rows, bias)
     shape = (*ops.shape(inputs)[:-axes], *layer.kernel.shape[axes:-1])
     return ops.reshape(rows, (*shape, rows.shape[-1] // math.prod(layer.kernel.shape[axes:-1])))
@@ -91,6 +97,24 @@ def _project(layer: Any, axes: int, inputs: Tensor, training: bool | None = None
 def _activate(activation: Any, rows: Tensor, bias: Tensor | None) -> Tensor:
     """A gated activation halves the width. Unlike `+`, `ops.add` gives a BiasAdd."""
     return activation(rows if bias is None else ops.add(rows, bias))
+
+
+def _is_plain_attention(layer: Any) -> bool:
+    is_keras = type(layer) is keras.layers.MultiHeadAttention
+    return is_keras and not layer.dropout and _has_avx2_alone()
+
+
+def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any) -> Any:
+    """Batched products take half the time of Keras's einsums."""
+    mask, _, wants_scores = more
+    if mask is not None or wants_scores or named or query.ndim != 4 or not _is_large(query):
+        return type(layer)._compute_attention(layer, query, key, value, *more, **named)
+    import tensorflow as tf
+
+    query, key, value = (ops.swapaxes(x, 1, 2) for x in (query * layer.key_dim**-0.5, key, value))
+    logits = tf.matmul(query, key, transpose_b=True)
+    weights = tf.nn.softmax(tf.cast(logits, keras.backend.result_type(value.dtype, "float32")))
+    return ops.swapaxes(tf.cast(weights, value.dtype) @ value, 1, 2), None
 
 
 def _is_usual(layer: Any) -> bool:
