@@ -105,7 +105,7 @@ def _is_plain_attention(layer: Any) -> bool:
 
 
 def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any) -> Any:
-    """Batched products take half the time of Keras's einsums."""
+    """Batched products are faster than Keras's einsums."""
     mask, _, wants_scores = more
     if mask is not None or wants_scores or named or query.ndim != 4 or not _is_large(query):
         return type(layer)._compute_attention(layer, query, key, value, *more, **named)
