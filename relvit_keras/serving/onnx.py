@@ -67,7 +67,10 @@ def quantize(file: Path) -> None:
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # They log each node, and advise steps that gain nothing here.
     try:
-        quantize_dynamic(model, file, ["MatMul"], per_channel=True, nodes_to_quantize=first)
+        # With the full range, sums saturate on an x86 CPU that lacks VNNI, wherever it was checked.
+        quantize_dynamic(
+            model, file, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_quantize=first
+        )
         blockwise = matmul_nbits_quantizer.MatMulNBitsQuantizer(
             model := onnx.load(file),
             bits=8,
