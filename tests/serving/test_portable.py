@@ -92,13 +92,15 @@ def test_the_docs_example_gives_a_runs_predictions(
 
     blocks = re.findall("```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
     (code,) = [block for block in blocks if exported["path"] in block]
+    if format == "litert":  # The page gives the thresholds' lines once, with ONNX.
+        code += re.search(r"^rows = zip.*?present = \[\]$", "".join(blocks), re.M | re.S)[0]
     exec(code.replace("new.jpg", photos[0]), names := {})
     (expected,) = rk.load_run(run).predict(photos[0], top=99)
     scores = {guess["label"]: guess["score"] for guess in expected["predictions"]}
     labels = json.loads((tmp_path / exported["path"] / "labels.json").read_text())
     assert dict(zip(labels, names["scores"], strict=True)) == pytest.approx(scores, abs=1e-4)
     assert names["unfamiliar"] == expected["unfamiliar"]
-    assert format == "litert" or names["present"] == expected["present"]
+    assert names["present"] == expected["present"]
 
 
 @slow
